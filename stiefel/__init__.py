@@ -1,0 +1,85 @@
+"""Optimization under orthogonality constraints for PyTorch.
+
+Names load on first use, so that the command line answers without importing torch.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+__version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from . import io, nn, problems, sparse, testing
+    from .constraints import clip_grad_norm_, constrain, param_groups, project_, residuals
+    from .manifolds import (
+        Euclidean,
+        GeneralizedStiefel,
+        Grassmann,
+        Manifold,
+        SparseSupport,
+        SpecialOrthogonal,
+        Sphere,
+        Stiefel,
+    )
+    from .optim import RiemannianAdam, RiemannianSGD, StiefelAdam, StiefelMuon, StiefelSGD
+    from .penalties import L1, L21
+    from .solvers import Result, Status, minimize
+
+_NAMES = {
+    "constraints": "clip_grad_norm_ constrain param_groups project_ residuals",
+    "io": "",
+    "manifolds": "Euclidean GeneralizedStiefel Grassmann Manifold SparseSupport "
+    "SpecialOrthogonal Sphere Stiefel",
+    "nn": "",
+    "optim": "RiemannianAdam RiemannianSGD StiefelAdam StiefelMuon StiefelSGD",
+    "penalties": "L1 L21",
+    "problems": "",
+    "solvers": "Result Status minimize",
+    "sparse": "",
+    "testing": "",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+__all__ = [
+    "L1",
+    "L21",
+    "Euclidean",
+    "GeneralizedStiefel",
+    "Grassmann",
+    "Manifold",
+    "Result",
+    "RiemannianAdam",
+    "RiemannianSGD",
+    "SparseSupport",
+    "SpecialOrthogonal",
+    "Sphere",
+    "Status",
+    "Stiefel",
+    "StiefelAdam",
+    "StiefelMuon",
+    "StiefelSGD",
+    "clip_grad_norm_",
+    "constrain",
+    "io",
+    "minimize",
+    "nn",
+    "param_groups",
+    "problems",
+    "project_",
+    "residuals",
+    "sparse",
+    "testing",
+]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _NAMES:
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

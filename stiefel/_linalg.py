@@ -1,0 +1,176 @@
+"""Retractions of tall matrices with orthonormal columns, as pure tensor functions.
+
+Every function takes real or complex batches and reads nothing from the device. A tangent vector
+at X is V = XA + K with A skew-Hermitian and XᴴK = 0.
+
+The quick forms (`cayley`, `polar`, `geodesic`) are exact to rounding for ordinary steps and lose
+orthogonality on extreme ones, which `defect` shows. The `stable_` forms hold for any finite step.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ._precision import double
+
+
+def skew(a: Tensor) -> Tensor:
+    """(A − Aᴴ)/2."""
+    return (a - a.mH).mul_(0.5)
+
+
+def sym(a: Tensor) -> Tensor:
+    """(A + Aᴴ)/2."""
+    return (a + a.mH).mul_(0.5)
+
+
+def shift_(a: Tensor, value: float) -> Tensor:
+    """A + value·I, in place."""
+    a.diagonal(dim1=-2, dim2=-1).add_(value)
+    return a
+
+
+def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
+    """C + alpha·AB, in one call where torch has one."""
+    if c.ndim == a.ndim == b.ndim == 2:
+        return torch.addmm(c, a, b, alpha=alpha)
+    if c.ndim == a.ndim == b.ndim == 3 and len(a) == len(b):
+        return torch.baddbmm(c, a, b, alpha=alpha)
+    return torch.add(c, a @ b, alpha=alpha)
+
+
+def defect(x: Tensor) -> Tensor:
+    """XᴴX − I."""
+    return shift_(x.mH @ x, -1)
+
+
+def repair(x: Tensor, e: Tensor) -> Tensor:
+    """One Newton–Schulz step X(I − E/2), which takes the defect E to about −¾E²."""
+    return add_product(x, x, e, -0.5)
+
+
+def inverse(m: Tensor) -> Tensor:
+    """M⁻¹, without the device read that `torch.linalg.inv` makes to check its result."""
+    return torch.linalg.inv_ex(m).inverse
+
+
+def qr(z: Tensor) -> Tensor:
+    """The Q of Z = QR in which R has a non-negative diagonal."""
+    q, r = torch.linalg.qr(z)
+    phase = r.diagonal(dim1=-2, dim2=-1).sgn()
+    return q * torch.where(phase == 0, 1, phase).unsqueeze(-2)
+
+
+def cholesky_qr(z: Tensor) -> Tensor:
+    """`qr` for a Z that is nearly orthonormal already."""
+    r = torch.linalg.cholesky_ex(z.mH @ z, upper=True).L
+    return torch.linalg.solve_triangular(r, z, upper=True, left=False)
+
+
+def nearest(z: Tensor) -> Tensor:
+    """The polar factor UVᴴ of any Z = UΣVᴴ. On CUDA, torch's SVD waits for the device."""
+    u, _, vh = torch.linalg.svd(z, full_matrices=False)
+    y = u @ vh
+    return repair(y, defect(y))
+
+
+def cayley(x: Tensor, t: Tensor, omega: Tensor, size: float | Tensor, spin: float) -> Tensor:
+    """The Cayley retraction of V = −size·(spin·XΩ + K), given T = XΩ + K and Ω.
+
+    That is (I − W/2)⁻¹(I + W/2)X for the skew W of rank 2p with WX = V (Wen and Yin, 2013).
+    Woodbury's identity and one block elimination leave a p × p system. With τ = size,
+
+        N = τ·spin·Ω/2 + τ²KᴴK/4,    Y = X + (X(τΩ − 2N) − τT)(I + N)⁻¹.
+
+    Adding an increment to X keeps rounding errors in proportion to the step.
+    """
+    if x.shape[-2] == x.shape[-1]:  # K = 0
+        return add_product(x, t, inverse(shift_(omega * (size * spin / 2), 1)) * (-size * spin))
+    kk = add_product(t.mH @ t, omega, omega)
+    n = torch.add(kk * (size * size / 4), omega * size, alpha=spin / 2)
+    p = torch.sub(omega * size, n, alpha=2)
+    m_inverse = inverse(shift_(n, 1))
+    return add_product(add_product(x, x, p @ m_inverse), t, m_inverse * -size)
+
+
+def polar(x: Tensor, v: Tensor) -> Tensor:
+    """The polar factor of Z = X + V from products alone, for ‖V‖₂ up to about ½."""
+    z = x + v
+    gram = z.mH @ z
+    root = shift_(gram * -0.5, 1.5)  # Newton–Schulz iterates towards (ZᴴZ)^(−1/2)
+    for _ in range(3):
+        root = repair(root, shift_(root.mH @ gram @ root, -1))
+    return z @ root
+
+
+def geodesic(x: Tensor, v: Tensor, euclidean: bool, squarings: int = 6) -> Tensor:
+    """The exponential map of the canonical or Euclidean metric (Edelman, Arias and Smith, 1998).
+
+    It is exact for ‖V‖₂ up to 2^squarings/16.
+    """
+    a = skew(x.mH @ v)
+    if not euclidean:
+        return _rotate(x, v, a, lambda s: _expm(s, squarings))
+    return _rotate(x, v, 2 * a, lambda s: _expm(s, squarings)) @ _expm(-a, squarings)
+
+
+def stable_cayley(x: Tensor, v: Tensor) -> Tensor:
+    """The Cayley retraction through a skew system, whose condition is ‖V‖ rather than ‖V‖²."""
+    return _rotate(x, v, skew(x.mH @ v), lambda s: shift_(2 * inverse(shift_(s * -0.5, 1)), -1))
+
+
+def stable_polar(x: Tensor, v: Tensor) -> Tensor:
+    """The polar factor of X + V by Newton's iteration with Higham's scaling."""
+    q, r = torch.linalg.qr(x + v)
+    for _ in range(10):  # enough for a condition number of 1e16
+        dual = inverse(r).mH
+        norms = [torch.linalg.matrix_norm(a, keepdim=True) for a in (dual, r)]
+        scale = (norms[0] / norms[1]).sqrt()
+        r = (r * scale + dual / scale) / 2
+    return q @ r
+
+
+def stable_geodesic(x: Tensor, v: Tensor, euclidean: bool) -> Tensor:
+    """`geodesic` for the longest step that `in_double` lets through."""
+    return geodesic(x, v, euclidean, squarings=48)
+
+
+def in_double(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tensor) -> Tensor:
+    """A stable retraction in double precision, from and to exactly orthonormal matrices.
+
+    Their error is about ε‖V‖, so a step with ‖V‖ over 1e-4/ε, whose direction rounding has
+    all but erased, is shortened to that length.
+    """
+    y, v = cholesky_qr(double(x)), double(v)
+    bound = v.abs().amax((-2, -1), keepdim=True) * (v.shape[-2] * v.shape[-1]) ** 0.5
+    longest = 1e-4 / torch.finfo(v.dtype).eps
+    v = v * (longest / bound.clamp_min(longest))
+    y = retraction(y, add_product(v, y, sym(y.mH @ v), -1))
+    return cholesky_qr(y).to(x.dtype)
+
+
+def _rotate(x: Tensor, v: Tensor, a: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """[X Q]·function([[A, −Rᴴ], [R, 0]])·[I; 0], where QR is the part of V outside X's span."""
+    n, p = x.shape[-2:]
+    if n == p:
+        return x @ function(a)
+    q, r = torch.linalg.qr(add_product(v, x, x.mH @ v, -1))
+    s = torch.cat([torch.cat([a, -r.mH], -1), torch.cat([r, torch.zeros_like(r)], -1)], -2)
+    rotation = function(s)
+    return add_product(x @ rotation[..., :p, :p], q, rotation[..., p:, :p])
+
+
+def _expm(s: Tensor, squarings: int) -> Tensor:
+    """exp(S) by a fixed number of squarings: `torch.matrix_exp` reads S's norm from the device.
+
+    Squaring F = exp(S) − I loses nothing when S was scaled down further than it needed. The
+    series stops at an odd power, so its error is Hermitian and shows as a defect.
+    """
+    s = s * 2.0**-squarings
+    f = s / 7
+    for k in range(6, 0, -1):
+        f = add_product(s, s, f) / k
+    for _ in range(squarings):
+        f = add_product(2 * f, f, f)
+    return shift_(f, 1)
