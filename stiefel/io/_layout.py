@@ -1,0 +1,187 @@
+"""Where a text table's title, header, index and data are, judged from its first rows."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from ._cells import is_number, is_text, is_whole
+from ._rows import Row, body
+from ._source import quoted
+
+_ASK_HEADER = "may be column names or data: set header=true or header=false"
+
+
+@dataclass
+class Layout:
+    width: int  # cells in a row
+    filled: int  # the same, without the empty cells that trailing delimiters leave
+    start: int = 0  # the line of the first data row
+    names: list[str] | None = None
+    unnamed_index: bool = False  # whether the header marks the first column as row labels
+    notices: list[str] = field(default_factory=list)
+
+
+def find_layout(rows: list[Row], header: bool | None, index: bool | None) -> Layout:
+    data = body(rows)
+    if not data:
+        raise ValueError(_no_numbers(rows))
+    layout = Layout(len(data[0]), max(len(_trimmed(cells)) for cells in data))
+    numeric = [
+        j
+        for j, column in enumerate(zip(*data, strict=True))
+        if sum(map(is_number, column)) >= max(sum(map(is_text, column)), 1)
+    ]
+    labels, first = _labels(rows, numeric, layout)
+    if header is False:  # rows of labels are then titles only if they can't be data
+        first = next((i for i in labels if len(rows[i][1]) == layout.width), first)
+        labels = []
+    if not labels:
+        while first < len(rows) - 1 and _is_title(rows[first][1], layout):
+            first += 1
+        if header or (header is None and _is_header(rows[first:], numeric, layout)):
+            labels, first = [first], first + 1
+    if first == len(rows):
+        raise ValueError("has a header and no rows of data")
+    layout.start = rows[first][0]
+    # Of several rows of labels, the others are groups or units, which repeat.
+    chosen = max(labels, key=lambda i: len(set(map(str.strip, rows[i][1])) - {""}), default=None)
+    if chosen is not None and not _take_names(rows[chosen], rows[first:], layout, index):
+        chosen = None
+    if skipped := [row for i, row in enumerate(rows[:first]) if i != chosen]:
+        line, cells = skipped[0]
+        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
+        shown = quoted(" ".join(cells))
+        layout.notices.append(f"skipped line {line} ({shown}){more} above the data")
+    return layout
+
+
+def counts_rows(cells: list[str]) -> bool:
+    """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..."""
+    return _step(cells) == 1 and int(cells[0]) in (0, 1)
+
+
+def _labels(rows: list[Row], numeric: list[int], layout: Layout) -> tuple[list[int], int]:
+    """The leading rows with words over the columns of numbers, and the first row below them."""
+    labels: list[int] = []
+    for i, (_, cells) in enumerate(rows):
+        if _is_title(cells, layout) and abs(len(cells) - layout.width) > 1:
+            continue
+        shift = int(len(cells) == layout.width - 1 and layout.filled == layout.width)
+        over = [cells[j - shift] for j in numeric if shift <= j < len(cells) + shift]
+        words, numbers = sum(map(is_text, over)), sum(map(is_number, over))
+        if numbers > len(numeric) / 2 and len(cells) >= layout.filled:
+            break
+        if words and not numbers and (not _is_title(cells, layout) or labels or len(numeric) == 1):
+            labels.append(i)
+    else:
+        return [], 0
+    first = labels[-1] + 1 if labels else 0
+    return [i for i in labels if layout.filled - 1 <= len(rows[i][1])], first
+
+
+def _is_title(cells: list[str], layout: Layout) -> bool:
+    """Whether a row is a title or a detail such as "Exported: ...", perhaps padded with blanks."""
+    filled = [cell for cell in cells if cell.strip()]
+    if not is_text(filled[0]):
+        return False
+    if not layout.filled <= len(cells) <= layout.width:
+        misfit = len(_trimmed(cells)) > layout.width or len(cells) < layout.filled
+        words = sum(map(is_text, filled))
+        header = words == len(filled) > 1 and len(cells) == layout.width - 1
+        if misfit and not header and (len(filled) <= 2 or words >= len(filled) / 2):
+            return True
+    padded = len(_trimmed(cells)) == len(filled)
+    return padded and (len(filled) == 1 < layout.filled or (len(filled) == 2 and layout.filled > 4))
+
+
+def _is_header(rows: list[Row], numeric: list[int], layout: Layout) -> bool:
+    """Whether a first row that has numbers in it names the columns all the same."""
+    line, cells = rows[0]
+    below = [other for _, other in rows[1:] if len(other) == layout.width]
+    if not below:
+        return False
+    doubt = f"line {line} ({quoted(' '.join(cells))}) {_ASK_HEADER}"
+    firsts = [other[0] for other in below]
+    labelled = all(map(is_text, firsts)) or counts_rows(firsts)
+    if len(cells) == layout.width - 1:
+        return labelled and counts_rows(cells)  # a printed DataFrame; all else is a short row
+    if len(cells) != layout.width:
+        return False
+    if not cells[0].strip() and all(cell.strip() for cell in cells[1 : layout.filled]):
+        if counts_rows(firsts) or (all(map(str.strip, firsts)) and _step(cells[1:])):
+            return True
+        if labelled:
+            raise ValueError(doubt)
+    over = [cells[j] for j in numeric]
+    if any(map(is_text, over)):
+        if sum(map(is_text, over)) > len(over) / 2:
+            return True
+        raise ValueError(doubt)
+    if not _step(over):
+        return False
+    # Evenly spaced integers: pandas' default names, years, wavelengths, or just data.
+    stands_out = len(below) >= 3 and any(
+        not any(is_whole(other[j]) for other in below) for j in numeric
+    )
+    if stands_out and [cell.strip() for cell in cells] == list(map(str, range(len(cells)))):
+        layout.notices.append(f"took line {line} for column names: set header=false if it is data")
+        return True
+    if stands_out and len(over) >= 3:
+        raise ValueError(doubt)
+    if len(over) >= 3 or stands_out:
+        layout.notices.append(f"took line {line} for data: set header=true if it names the columns")
+    return False
+
+
+def _take_names(row: Row, below: list[Row], layout: Layout, index: bool | None) -> bool:
+    """Name the columns after `row`, unless it proves to be a title."""
+    line, cells = row
+    firsts = [other[0] for _, other in below]
+    if len(_trimmed(cells)) > layout.width:
+        raise ValueError(f"line {line} has {len(cells)} names for rows of {layout.width} cells")
+    if len(cells) < layout.filled:  # R's write.table gives the row labels no name
+        if not (index or all(map(is_text, firsts)) or counts_rows(firsts)):
+            if index is None and all(map(is_whole, firsts)) and len(set(firsts)) == len(firsts):
+                raise ValueError(
+                    f"line {line} has one name fewer than the rows have cells: set index=true if "
+                    "the first column labels the rows, or header=false if the line is a title"
+                )
+            return False
+        cells = ["", *cells]
+    names = [_name(cell) for cell in cells[: layout.width]]
+    layout.names = names + [""] * (layout.width - len(names))
+    layout.unnamed_index = layout.filled > 1 and (
+        names[0] in ("", "Unnamed: 0", "...1")
+        or (names[0].lower() in ("index", "level_0", "rownames") and counts_rows(firsts))
+    )
+    return True
+
+
+def _name(cell: str) -> str:
+    """A column's name, without the apostrophe that keeps it text in a spreadsheet."""
+    return re.sub(r"^'(?!.*'$)", "", " ".join(cell.split()))
+
+
+def _step(cells: list[str]) -> int:
+    """The step of evenly rising integers, and 0 for any other cells."""
+    if not all(map(is_whole, cells)):
+        return 0
+    steps = {b - a for a, b in pairwise(map(int, cells))}
+    return max(steps.pop(), 0) if len(steps) == 1 else 0
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
+
+
+def _no_numbers(rows: list[Row]) -> str:
+    if not rows:
+        return "is empty"
+    line, cells = rows[-1]
+    return (
+        f"has no rows of numbers (line {line} is {quoted(' '.join(cells))}): "
+        "check that it holds data, or set delimiter= or skip_rows="
+    )

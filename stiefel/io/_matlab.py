@@ -1,0 +1,100 @@
+"""MATLAB files up to version 7.
+
+SciPy's reader crashes the interpreter on some damaged files, so a child process runs it and
+answers with a .npz file.
+"""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ._limits import Matrix, as_matrix, check_size
+from ._numpy import checked, choose, is_matrix, read_npz
+
+_REFUSED = 3  # the child's exit status when it answers with a message
+_CHILD = f"from {__name__} import _serve; _serve()"
+
+
+def is_matlab(data: bytes, suffix: str) -> bool:
+    # Version 4 has no signature, but begins with a small integer. Octave saves text as .mat.
+    signed = data.startswith(b"MATLAB") and (b"MAT-file" in data[:20] or b"\0" in data[124:128])
+    return signed or (suffix == ".mat" and b"\0\0" in data[:4])
+
+
+def read(data: bytes, variable: str | None) -> Matrix:
+    if data.startswith(b"MATLAB 7.3"):
+        raise ValueError("is a MATLAB 7.3 (HDF5) file: save it again with save(..., '-v7')")
+    child = subprocess.run(
+        [sys.executable, "-P", "-c", _CHILD, json.dumps(variable)],
+        input=data,
+        capture_output=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        check=False,
+    )
+    if child.returncode == _REFUSED:
+        raise ValueError(child.stdout.decode())
+    if child.returncode != 0:
+        raise ValueError("is a MATLAB file that is damaged, or too large for this machine's memory")
+    return read_npz(child.stdout, None)
+
+
+def _serve() -> None:
+    try:
+        matrix = _load(sys.stdin.buffer.read(), json.loads(sys.argv[1]))
+    except ValueError as error:
+        sys.stdout.buffer.write(str(error).encode(errors="replace"))
+        sys.exit(_REFUSED)
+    answer = io.BytesIO()
+    if isinstance(matrix, np.ndarray):
+        np.savez(answer, matrix)
+    else:
+        scipy.sparse.save_npz(answer, matrix, compressed=False)
+    sys.stdout.buffer.write(answer.getbuffer())
+
+
+def _load(data: bytes, variable: str | None) -> Matrix:
+    for _, shape, kind in _call("whosmat", data):
+        check_size(shape, 0 if kind in ("sparse", "logical") else None)
+    variables = {
+        path: array
+        for name, value in _call("loadmat", data).items()
+        if not name.startswith("__")
+        for path, array in _arrays(name, value)
+    }
+    if "Problem.A" in variables and variable in (None, "Problem"):  # the SuiteSparse collection
+        variable = "Problem.A"
+    elif variable not in variables and f"Problem.{variable}" in variables:
+        variable = f"Problem.{variable}"
+    array = variables[choose({name: is_matrix(a) for name, a in variables.items()}, variable)]
+    return as_matrix(checked(array) if getattr(array, "format", "") == "csc" else array)
+
+
+def _call(reader: str, data: bytes) -> Any:
+    import scipy.io
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)  # SciPy only warns of unreadable variables
+        try:
+            return getattr(scipy.io, reader)(io.BytesIO(data))
+        except Exception as error:
+            cause = str(error)[:100]
+            raise ValueError(f"is a MATLAB file that is truncated or damaged ({cause})") from None
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The numeric arrays in a variable, with those in a struct under dotted names."""
+    if not hasattr(value, "dtype"):
+        return
+    if value.dtype.names and value.size == 1:
+        for field in value.dtype.names:
+            yield from _arrays(f"{name}.{field}", value[field].item())
+    elif value.dtype.kind in "biufc":
+        yield name, value

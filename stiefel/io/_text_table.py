@@ -1,0 +1,129 @@
+"""CSV, TSV and space-separated tables, as people and programs save them."""
+
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import dropwhile, islice, repeat
+
+import numpy as np
+
+from ._cells import decimal_mark, is_number, is_text, is_whole, value
+from ._layout import Layout, find_layout
+from ._rows import Row, body, comment_above, find_delimiter, rows, sample
+from ._source import Text, quoted
+from ._table import Grid
+
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum|mean|average):?\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user has said about a text table. None means that the file must show it."""
+
+    header: bool | None = None
+    index: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    skip_rows: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("header", "index"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise ValueError(f"{name}={getattr(self, name)!r} must be true or false")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'decimal={self.decimal!r} must be "." or ","')
+        if not isinstance(self.skip_rows, int) or not 0 <= self.skip_rows < 2**31:
+            raise ValueError(f"skip_rows={self.skip_rows!r} must be a count of lines")
+
+
+def read_grid(text: Text, dialect: Dialect) -> Grid:
+    delimiter = find_delimiter(text, dialect.delimiter, dialect.decimal, dialect.skip_rows)
+    head = list(sample(rows(text, delimiter, dialect.skip_rows)))
+    layout = find_layout(head, dialect.header, dialect.index)
+    if layout.names is None and dialect.header is None:
+        names = comment_above(text, delimiter, layout.start)
+        if len(names) == layout.width and all(map(is_text, names)):
+            layout.names = [name.strip() for name in names]
+    if delimiter == "," and dialect.delimiter is None and dialect.decimal is None:
+        _check_split_decimals(head, layout)
+
+    def data() -> Iterator[Row]:
+        every = rows(text, delimiter, dialect.skip_rows)
+        return dropwhile(lambda row: row[0] < layout.start, every)
+
+    def cell(row: int, column: int) -> tuple[str, str]:
+        line, cells = next(islice(data(), row, None))
+        return f"line {line} (row {row + 1})", cells[column] if column < len(cells) else ""
+
+    decimal = dialect.decimal or decimal_mark(data(), delimiter)
+    values = _values(data(), layout, decimal)
+    index = layout.unnamed_index if dialect.index is None else dialect.index
+    if dialect.index is None and not index and _counts_rows(values):
+        layout.notices.append("kept the first column, which counts the rows: index=true drops it")
+    return Grid(values, layout.names, cell, index, layout.notices)
+
+
+def _values(data: Iterator[Row], layout: Layout, decimal: str) -> np.ndarray:
+    values, width = array("d"), layout.width
+    last: Row = (0, [])
+    note: Row | None = None  # the first line of what may be a footnote
+    for row in data:
+        cells = row[1]
+        if len(cells) != width:
+            if len(cells) < layout.filled or any(map(str.strip, cells[width:])):
+                if not _is_note(cells):
+                    raise _ragged(row, width)
+                note = note or row
+                continue
+            cells = [*cells, *[""] * width][:width]
+        if note:
+            raise _ragged(note, width)
+        values.extend(map(value, cells, repeat(decimal)))
+        last = row
+    if note:
+        layout.notices.append(
+            f"skipped line {note[0]} ({quoted(' '.join(note[1]))}) below the data"
+        )
+    if len(values) > width and _is_total(last[1], layout):
+        layout.notices.append(f"skipped line {last[0]} ({quoted(last[1][0])}), a summary row")
+        del values[-width:]
+    return np.array(values).reshape(-1, width)
+
+
+def _is_note(cells: list[str]) -> bool:
+    return is_text(cells[0]) and sum(map(is_number, cells)) < len(cells) / 2
+
+
+def _is_total(cells: list[str], layout: Layout) -> bool:
+    # In a matrix of correlations, "total" is a variable like any other.
+    return bool(_TOTAL.fullmatch(cells[0])) and cells[0].strip() not in (layout.names or [])
+
+
+def _ragged(row: Row, width: int) -> ValueError:
+    line, cells = row
+    return ValueError(
+        f"line {line} has {len(cells)} cells where the other rows have {width}: complete or "
+        "remove it, or set delimiter= or skip_rows="
+    )
+
+
+def _counts_rows(values: np.ndarray) -> bool:
+    count, width = values.shape
+    if count < 5 or width < 2 or values[0, 0] not in (0, 1):
+        return False
+    return np.array_equal(values[:, 0], values[0, 0] + np.arange(count))
+
+
+def _check_split_decimals(head: list[Row], layout: Layout) -> None:
+    """Lines such as 3,14 are two columns of integers, or one column with decimal commas."""
+    if layout.width != 2 or layout.names is not None:
+        return
+    data = body(head)
+    if not all(is_whole(whole) and fraction.isdigit() for whole, fraction in data):
+        return
+    advice = 'set delimiter="," for two columns, or decimal="," for one'
+    padded = any(len(fraction) > 1 and fraction[0] == "0" for _, fraction in data)
+    if padded or len(data) < len(head):
+        raise ValueError(f"{quoted(','.join(data[0]))} may be one number or two: {advice}")
+    layout.notices.append(f"read {quoted(','.join(data[0]))} as two numbers: {advice}")
