@@ -1,0 +1,123 @@
+"""The positive definite matrix B of a generalized Stiefel manifold."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._precision import double, widen
+
+
+class Gram:
+    """B in one dtype on one device, with a stand-in M = LLᴴ that is cheap to invert.
+
+    M is B itself if that is dense, and its diagonal if it is sparse.
+    """
+
+    def __init__(self, b: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+        self.sparse = b.is_sparse
+        self.root = _diagonal(b).sqrt().unsqueeze(-1).to(device, dtype.to_real())
+        if self.sparse:
+            self.b = b.to(device, dtype)
+        else:
+            self.b = b.to(device, dtype)
+            self.factor = torch.linalg.cholesky_ex(double(b)).L.to(device, dtype)
+
+    def times(self, x: Tensor) -> Tensor:
+        """BX."""
+        if not self.sparse:
+            return self.b @ x
+        columns = x.movedim(-2, 0)
+        return (self.b @ columns.flatten(1)).view(columns.shape).movedim(0, -2)
+
+    def color(self, x: Tensor) -> Tensor:
+        """L⁻ᴴX, which takes orthonormal columns to M-orthonormal ones."""
+        if self.sparse:
+            return x / self.root
+        return torch.linalg.solve_triangular(self.factor.mH, x, upper=True)
+
+    def solve(self, x: Tensor) -> Tensor:
+        """M⁻¹X."""
+        if self.sparse:
+            return x / self.root.square()
+        return self.color(torch.linalg.solve_triangular(self.factor, x, upper=False))
+
+
+def validated(matrix: Any) -> Tensor:
+    """A private, exactly Hermitian copy of `matrix`, dense or COO. Raises unless it is definite."""
+    b = _as_tensor(matrix)
+    if b.ndim != 2 or b.shape[0] != b.shape[1] or len(b) == 0:
+        raise ValueError(f"B has shape {tuple(b.shape)}: it must be one square matrix")
+    if not _values(b).isfinite().all():
+        raise ValueError("B has NaN or infinite entries: it must be positive definite")
+    if not (smallest := _diagonal(b).min()) > 0:
+        raise ValueError(_indefinite(f"its diagonal holds {smallest:.3g}"))
+    adjoint = b.t().conj_physical()
+    eps = torch.finfo(b.dtype).eps
+    asymmetry = _values(b - adjoint).abs().max() / _values(b).abs().max()
+    if asymmetry > eps**0.5:
+        raise ValueError(
+            f"B is not symmetric (Hermitian), so not positive definite: B − Bᴴ reaches "
+            f"{asymmetry:.1e} of its largest entry. If that is rounding, pass (B + B.mH) / 2"
+        )
+    b = (b + adjoint) / 2
+    b = b.coalesce() if b.is_sparse else b
+    if not (_sparse_definite if b.is_sparse else _dense_definite)(b, 4 * eps):
+        raise ValueError(_indefinite("it has an eigenvalue that is negative, or zero to rounding"))
+    return b
+
+
+def _indefinite(cause: str) -> str:
+    return f"B is not positive definite: {cause}. If it is only singular, add a small multiple of I"
+
+
+def _as_tensor(matrix: Any) -> Tensor:
+    if hasattr(matrix, "tocoo"):  # SciPy's sparse types, without importing SciPy
+        coo = matrix.tocoo()
+        indices = torch.stack([torch.tensor(coo.row), torch.tensor(coo.col)]).long()
+        values = torch.tensor(coo.data)
+        matrix = torch.sparse_coo_tensor(indices, values, coo.shape, check_invariants=True)
+    b = matrix.detach() if isinstance(matrix, Tensor) else torch.tensor(matrix)
+    b = b if b.layout == torch.strided else b.to_sparse_coo()
+    return widen(b) if b.is_floating_point() or b.is_complex() else double(b)
+
+
+def _values(b: Tensor) -> Tensor:
+    return b.coalesce().values() if b.is_sparse else b
+
+
+def _diagonal(b: Tensor) -> Tensor:
+    if not b.is_sparse:
+        return b.diagonal().real
+    (rows, columns), values = b._indices(), b._values().real
+    return values.new_zeros(len(b)).index_add_(0, rows, values * (rows == columns))
+
+
+def _dense_definite(b: Tensor, margin: float) -> bool:
+    """Whether B − margin·diag(B) has a Cholesky factor: a singular B may have one by luck."""
+    b = double(b)
+    return bool(torch.linalg.cholesky_ex(b - margin * b.diagonal().diag()).info == 0)
+
+
+def _sparse_definite(b: Tensor, margin: float) -> bool:
+    """Whether conjugate gradients on a random right-hand side meet only positive curvature.
+
+    Until they meet another, the residual's part along an eigenvector with λ ≤ 0 can't shrink. So
+    convergence shows that there is none, with no factorization and its fill-in.
+    """
+    b = double(b)
+    gram = Gram(b, b.dtype, b.device)
+    noise = torch.randn(len(b), 1, dtype=b.dtype, generator=torch.Generator().manual_seed(0))
+    residual = direction = noise.to(b.device)
+    square = residual.norm() ** 2
+    for _ in range(min(20 * len(b), 20_000)):
+        image = gram.color(gram.times(gram.color(direction)))
+        curvature = (direction.mH @ image).real
+        if not curvature > margin * direction.norm() ** 2:
+            return False
+        residual = residual - square / curvature * image
+        square, previous = residual.norm() ** 2, square
+        if square < 1e-14:
+            break
+        direction = residual + square / previous * direction
+    return True

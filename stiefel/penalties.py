@@ -1,0 +1,84 @@
+"""Non-smooth penalties, for `minimize(..., penalty=...)`."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+__all__ = ["L1", "L21"]
+
+
+@dataclass(frozen=True)
+class _Penalty(ABC):
+    """weight·Σ‖group‖ over some groups of entries."""
+
+    weight: float
+
+    def __post_init__(self) -> None:
+        try:
+            weight = float(self.weight)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"a penalty's weight is one number, not {self.weight!r}") from None
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"a penalty's weight must be finite and at least 0, not {weight}")
+        object.__setattr__(self, "weight", weight)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The penalty's value at `x`."""
+        return self.weight * self._lengths(x).sum()
+
+    def prox(self, x: Tensor, step: float = 1.0) -> Tensor:
+        """The Y that minimises step·penalty(Y) + ‖Y − X‖²/2: each group shrinks towards zero."""
+        if not step >= 0:
+            raise ValueError(f"step must be at least 0, not {step}")
+        lengths, threshold = self._lengths(x), step * self.weight
+        return torch.where(lengths <= threshold, 0, x - threshold * (x / lengths))
+
+    def _prox_derivative(self, x: Tensor, step: float) -> Callable[[Tensor], Tensor]:
+        """A generalized Jacobian of `prox` at `x`, as a map of (batches of) directions."""
+        lengths, threshold = self._lengths(x), step * self.weight
+        kept = lengths > threshold
+        unit = torch.where(kept, x / lengths, 0)
+        across = torch.where(kept, 1 - threshold / lengths, 0)
+        along = unit * (1 - across)
+        return lambda v: across * v + along * self._sum((unit.conj() * v).real)
+
+    @abstractmethod
+    def _lengths(self, x: Tensor) -> Tensor:
+        """Each group's Euclidean length, in a shape that broadcasts to that of `x`."""
+
+    @abstractmethod
+    def _sum(self, x: Tensor) -> Tensor:
+        """Each group's sum, in the shape of `_lengths`."""
+
+
+@dataclass(frozen=True)
+class L1(_Penalty):
+    """weight·Σ|Xᵢⱼ|, which makes single entries zero."""
+
+    def _lengths(self, x: Tensor) -> Tensor:
+        return x.abs()
+
+    def _sum(self, x: Tensor) -> Tensor:
+        return x
+
+
+@dataclass(frozen=True)
+class L21(_Penalty):
+    """weight·Σᵢ‖row i of X‖₂, which makes whole rows zero.
+
+    Args:
+        weight: the factor μ.
+        dim: the axis that a group lies along: -2 makes whole columns zero.
+    """
+
+    dim: int = -1
+
+    def _lengths(self, x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(x, dim=self.dim, keepdim=True)
+
+    def _sum(self, x: Tensor) -> Tensor:
+        return x.sum(self.dim, keepdim=True)

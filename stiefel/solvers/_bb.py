@@ -1,0 +1,35 @@
+"""Wen and Yin's curvilinear search."""
+
+import itertools
+
+from ._line_search import search
+from ._problem import Iterates, Problem
+from ._result import Status
+from ._space import dot
+
+_MEMORY = 0.85
+
+
+def bb(problem: Problem) -> Iterates:
+    """Gradient steps of the two Barzilai–Borwein lengths in turn (Wen and Yin, 2013, algorithm 2).
+
+    A step must fall below a running mean of the past values (Zhang and Hager, 2004).
+    """
+    point = problem.evaluate(problem.x0)
+    yield point
+    t: float | None = None
+    mean, weight = point.fun, 1.0
+    for k in itertools.count():
+        step = search(problem, point, -point.grad, t, reference=max(mean, point.fun))
+        if isinstance(step, Status):
+            return step
+        old, point = point, step.point
+        yield point
+        # With s = −t·grad and y the gradient's change: ⟨s, s⟩/⟨s, y⟩, then ⟨s, y⟩/⟨y, y⟩.
+        ss = (step.t * old.grad_norm) ** 2
+        sy = abs(step.t * (step.slope + old.grad_norm**2))
+        yy = dot(point.covector - old.covector, point.grad - old.grad) if k % 2 else 0.0
+        t = None if sy == 0 else sy / yy if yy > 0 else ss / sy
+        weight = _MEMORY * weight + 1
+        mean += (point.fun - mean) / weight
+    raise AssertionError("unreachable")

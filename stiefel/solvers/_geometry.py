@@ -1,0 +1,198 @@
+"""A manifold's operations on one tensor, in the form that the methods need.
+
+The methods pair a tangent vector with a covector by the plain dot product. The covector of a
+Euclidean gradient G is the adjoint of `tangent` applied to G: it acts on tangent vectors as G does,
+and vanishes at a critical point. The metric only turns covectors into vectors, as a preconditioner
+does, so that no inner product costs more than one call.
+
+`Geometry` serves any manifold through its public methods. Its subclasses skip the checks and
+conversions of those methods, which on small problems cost more than the objective.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .. import _linalg
+from .._linalg import add_product
+from ..manifolds import (
+    GeneralizedStiefel,
+    Grassmann,
+    Manifold,
+    SpecialOrthogonal,
+    Sphere,
+    Stiefel,
+)
+from ..manifolds.generalized_stiefel import _cholesky_qr, _tall
+
+Linear = Callable[[Tensor], Tensor]
+
+
+class Geometry:
+    """Any manifold, for tensors of the shape and dtype of `like`."""
+
+    def __init__(self, manifold: Manifold, like: Tensor) -> None:
+        self.manifold = manifold
+        self.eps = torch.finfo(like.dtype).eps
+        # Whether the metric is the ambient one, in which vectors and covectors are the same.
+        self.ambient = type(manifold).inner is Manifold.inner
+
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.manifold.tangent(x, v)
+
+    def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
+        """The covector of the Euclidean gradient `g`."""
+        if self.ambient:
+            return self.tangent(x, g)
+        with torch.enable_grad():
+            v = torch.zeros_like(x, requires_grad=True)
+            return torch.autograd.grad(self.manifold.tangent(x, v), v, g)[0]
+
+    def vector(self, x: Tensor, covector: Tensor) -> Tensor:
+        """The tangent vector that the metric pairs with `covector`."""
+        return covector if self.ambient else self.manifold.gradient(x, covector)
+
+    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
+        """The point along `v`, whose Frobenius norm is at most `length`."""
+        return self.manifold.retract(x, v)
+
+    def residual(self, x: Tensor) -> float:
+        return float(self.manifold.residual(x).max())
+
+    def bending(self, x: Tensor, g: Tensor) -> Linear:
+        """The Hessian's term from the manifold's curvature, up to a normal part.
+
+        That is the derivative of `cotangent` along a vector, with the Euclidean gradient held
+        at `g` (Absil, Mahony and Trumpf, 2013). Here it is a central difference.
+        """
+        reach = self.eps ** (1 / 3) * (float(x.norm()) or 1.0)
+
+        def difference(v: Tensor) -> Tensor:
+            h = reach / (float(v.norm()) or 1.0)
+            ahead, behind = (self.cotangent(self.retract(x, v * t, reach), g) for t in (h, -h))
+            return (ahead - behind) / (2 * h)
+
+        return difference
+
+
+class _StiefelGeometry(Geometry):
+    manifold: Stiefel
+
+    def __init__(self, manifold: Stiefel, like: Tensor) -> None:
+        super().__init__(manifold, like)
+        self.ambient = manifold.metric == "euclidean"
+        self.wide = like.shape[-2] < like.shape[-1]
+        self.eye = torch.eye(min(like.shape[-2:]), dtype=like.dtype, device=like.device)
+
+    def gram(self, a: Tensor, b: Tensor) -> Tensor:
+        """AᴴB, or its mirror image for wide matrices."""
+        return b @ a.mH if self.wide else a.mH @ b
+
+    def add(self, c: Tensor, a: Tensor, small: Tensor, alpha: float) -> Tensor:
+        """C + alpha·A·small, or its mirror image."""
+        return add_product(c, small, a, alpha) if self.wide else add_product(c, a, small, alpha)
+
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        a = self.gram(x, v)
+        return self.add(v, x, a + a.mH, -0.5)
+
+    def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
+        return self.tangent(x, g)
+
+    def vector(self, x: Tensor, covector: Tensor) -> Tensor:
+        return covector if self.ambient else self.add(covector, x, self.gram(covector, x), -1)
+
+    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
+        if length**4 > self.eps:
+            return self.manifold.retract(x, v)
+        # One Newton–Schulz step is the polar retraction to rounding, and so short a step
+        # leaves nothing to choose between retractions.
+        z = x + v
+        return self.add(z, z, self.gram(z, z) - self.eye, -0.5)
+
+    def residual(self, x: Tensor) -> float:
+        return float((self.gram(x, x) - self.eye).abs().max())
+
+    def bending(self, x: Tensor, g: Tensor) -> Linear:
+        multiplier = -_linalg.sym(self.gram(x, g))
+        return lambda v: multiplier @ v if self.wide else v @ multiplier
+
+
+class _GrassmannGeometry(_StiefelGeometry):
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.add(v, x, self.gram(x, v), -1)
+
+
+class _SphereGeometry(Geometry):
+    manifold: Sphere
+
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        return torch.addcmul(v, x, self.manifold._dot(x, v), value=-1)
+
+    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
+        z = x + v
+        return z * self.manifold._dot(z, z).rsqrt_()
+
+    def residual(self, x: Tensor) -> float:
+        return float(self.manifold._dot(x, x).sub_(1).abs_().max())
+
+    def bending(self, x: Tensor, g: Tensor) -> Linear:
+        return self.manifold._dot(x, g).neg_().mul
+
+
+class _GeneralizedGeometry(_StiefelGeometry):
+    manifold: GeneralizedStiefel  # type: ignore[assignment]
+
+    def __init__(self, manifold: GeneralizedStiefel, like: Tensor) -> None:
+        Geometry.__init__(self, manifold, like)
+        self.wide = like.shape[-2] < like.shape[-1]
+        self.eye = torch.eye(min(like.shape[-2:]), dtype=like.dtype, device=like.device)
+        self.b = manifold._gram(like)
+        self.last: tuple[Tensor, Tensor] | None = None
+
+    def times(self, v: Tensor) -> Tensor:
+        return self.b.times(v.mH).mH if self.wide else self.b.times(v)
+
+    def image(self, x: Tensor) -> Tensor:
+        """BX, which several operations at one point share."""
+        if self.last is None or self.last[0] is not x:
+            self.last = x, self.times(x)
+        return self.last[1]
+
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        a = self.gram(self.image(x), v)
+        return self.add(v, x, a + a.mH, -0.5)
+
+    def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
+        a = self.gram(x, g)
+        return self.add(g, self.image(x), a + a.mH, -0.5)
+
+    def vector(self, x: Tensor, covector: Tensor) -> Tensor:
+        return self.manifold.gradient(x, covector)
+
+    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
+        y = _cholesky_qr(self.b, _tall(x + v))
+        y = (y.mH if self.wide else y).resolve_conj().contiguous()
+        return y if self.residual(y) <= 64 * self.eps else self.manifold.retract(x, v)
+
+    def residual(self, x: Tensor) -> float:
+        return float((self.gram(x, self.image(x)) - self.eye).abs().max())
+
+    def bending(self, x: Tensor, g: Tensor) -> Linear:
+        term = super().bending(x, g)
+        return lambda v: term(self.times(v))
+
+
+# By exact type: a subclass may have changed the geometry.
+_FAST: dict[type, Callable[..., Geometry]] = {
+    Stiefel: _StiefelGeometry,
+    SpecialOrthogonal: _StiefelGeometry,
+    Grassmann: _GrassmannGeometry,
+    Sphere: _SphereGeometry,
+    GeneralizedStiefel: _GeneralizedGeometry,
+}
+
+
+def geometry(manifold: Manifold, like: Tensor) -> Geometry:
+    return _FAST.get(type(manifold), Geometry)(manifold, like)

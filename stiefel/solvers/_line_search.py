@@ -1,0 +1,95 @@
+"""The line search of the first-order methods."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ._problem import Point, Problem
+from ._result import Status
+from ._space import dot, norm
+
+_DECREASE = 1e-4
+_TRIALS = 60
+# Values within this many `Problem.noise` of each other are not trusted to differ.
+BLUR = 100
+
+
+class Step(NamedTuple):
+    """A point at `t` times the direction, with the objective's slope in t there."""
+
+    t: float
+    point: Point
+    slope: float
+
+
+def search(
+    problem: Problem,
+    start: Point,
+    direction: Tensor,
+    t: float | None,
+    flatness: float = math.inf,
+    reference: float | None = None,
+) -> Step | Status:
+    """A step that meets the strong Wolfe conditions (Nocedal and Wright, 2006, section 3.5).
+
+    Near a minimum, rounding hides the decrease of the value long before that of the gradient. There
+    the decrease is judged from the slopes, as by Hager and Zhang (2005).
+
+    Args:
+        t: the first trial, or None if the method has no idea of the scale yet.
+        flatness: the largest ratio of the last slope to the first. Without it, this backtracks.
+        reference: the value to fall below, for a non-monotone search.
+    """
+    slope, length = dot(start.covector, direction), norm(direction)
+    if not (slope < 0 < length < math.inf):
+        return Status.STALLED
+    reference = start.fun if reference is None else reference
+    blur = BLUR * problem.noise
+    longest = problem.longest / length
+    t = min(longest, 0.2 * problem.size / length if t is None else t)
+    low, high = Step(0.0, start, slope), None
+    failure = Status.STALLED
+    for _ in range(_TRIALS):
+        point = problem.move(start, direction * t, t * length)
+        trial = Step(t, point, dot(point.covector, direction))
+        if not point.finite:
+            high, failure = trial, Status.NON_FINITE
+        elif point.fun > reference + _DECREASE * t * slope and not (
+            point.fun <= reference + blur and trial.slope <= -0.9 * slope
+        ):
+            high = trial
+        elif abs(trial.slope) <= -flatness * slope or (t == longest and trial.slope < 0):
+            return trial
+        elif trial.slope > 0 or point.fun > low.point.fun + blur:
+            high = trial
+        else:
+            low = trial
+        if high is None:
+            t = min(longest, _extrapolate(slope, low))
+            continue
+        t = _interpolate(low, high, blur)
+        if high.t - low.t <= 0.01 * low.t or t * length <= problem.objective.eps**2 * problem.size:
+            break
+    return low if low.t > 0 else failure
+
+
+def _extrapolate(slope: float, low: Step) -> float:
+    """Where the slope would vanish, going by its change since t = 0."""
+    growth = slope / (slope - low.slope) if low.slope > slope else math.inf
+    return low.t * min(max(growth, 1.1), 10.0)
+
+
+def _interpolate(low: Step, high: Step, blur: float) -> float:
+    """The minimum of a parabola through two steps, kept off their ends."""
+    width = high.t - low.t
+    rise = high.point.fun - low.point.fun
+    if not high.point.finite:
+        share = 0.25
+    elif high.slope > 0 and rise <= max(blur, high.slope * width):
+        share = low.slope / (low.slope - high.slope)
+    elif rise > low.slope * width:
+        share = -low.slope * width / (2 * (rise - low.slope * width))
+    else:
+        share = 0.5
+    return low.t + width * min(max(share, 0.05), 0.95)
