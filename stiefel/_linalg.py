@@ -45,6 +45,17 @@ def defect(x: Tensor) -> Tensor:
     return shift_(x.mH @ x, -1)
 
 
+def defect_limits(dtype: torch.dtype, p: int) -> tuple[float, float]:
+    """The largest max|XᴴX − I| that needs no repair, and the largest that one repair mends.
+
+    A repair leaves at most p·max|E|². In double precision the limit is tighter still, because
+    the defect also bounds how far the step is from its formula.
+    """
+    if dtype.to_real() == torch.float32:
+        return 2e-6, (1e-6 / p) ** 0.5
+    return 1e-14, 1e-11
+
+
 def repair(x: Tensor, e: Tensor) -> Tensor:
     """One Newton–Schulz step X(I − E/2), which takes the defect E to about −¾E²."""
     return add_product(x, x, e, -0.5)
@@ -134,6 +145,29 @@ def stable_polar(x: Tensor, v: Tensor) -> Tensor:
 def stable_geodesic(x: Tensor, v: Tensor, euclidean: bool) -> Tensor:
     """`geodesic` for the longest step that `in_double` lets through."""
     return geodesic(x, v, euclidean, squarings=48)
+
+
+def matrix_sign(a: Tensor) -> Tensor:
+    """UVᴴ for A = UΣVᴴ, by Newton–Schulz steps with Chen and Chow's scaling.
+
+    Singular values under ‖A‖_F/1000 are only partly raised, so that noise doesn't count as signal.
+    """
+    if a.shape[-2] < a.shape[-1]:
+        return matrix_sign(a.mT).mT
+    limits = torch.finfo(a.dtype)
+    a = a / a.abs().amax((-2, -1), keepdim=True).clamp_min(limits.tiny)
+    a = a / (1.01 * torch.linalg.matrix_norm(a, keepdim=True).clamp_min(1))
+    lowest = 1e-3
+    while lowest < 1 - 4 * limits.eps:
+        scale = (3 / (1 + lowest + lowest**2)) ** 0.5
+        a = add_product(a * (1.5 * scale), a, a.mH @ a, -0.5 * scale**3)
+        lowest = 1.5 * scale * lowest - 0.5 * (scale * lowest) ** 3
+    return a
+
+
+def spectral(x: Tensor, t: Tensor, omega: Tensor) -> Tensor:
+    """msign(skew(TXᴴ))·X for T = XΩ + K: the steepest tangent direction in the spectral norm."""
+    return _rotate(x, t, 2 * omega, matrix_sign)
 
 
 def in_double(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tensor) -> Tensor:

@@ -7,13 +7,19 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .._linalg import matrix_sign
+
 
 class _Momentum(NamedTuple):
-    """m ← keep·m + add·r for the gradient r. The step follows m, or r + keep·m for Nesterov."""
+    """m ← keep·m + add·r for the gradient r.
+
+    The step follows m, or r + keep·m for Nesterov, or that vector's `Manifold._spectral` direction.
+    """
 
     keep: float
     add: float | Tensor
     nesterov: bool = False
+    spectral: bool = False
 
 
 class _Proposal(NamedTuple):
@@ -41,6 +47,10 @@ class Manifold(ABC):
     _stacks: ClassVar[bool] = False
     # Whether all points have one norm, so that weight decay has nothing to act on.
     _fixed_norm: ClassVar[bool] = False
+    # Whether every entry is free, so that there is nothing to check and a shard can step alone.
+    _free: ClassVar[bool] = False
+    # Whether this is a linear space, whose `_coordinates` step as in torch.optim.
+    _flat: ClassVar[bool] = False
 
     @abstractmethod
     def project(self, x: Tensor) -> Tensor:
@@ -122,9 +132,9 @@ class Manifold(ABC):
     def _off_message(self, name: str, residual: float, remedy: str) -> str:
         return f"{name} is not on {type(self).__name__} (residual {residual:.1e}): {remedy}"
 
-    def _coordinates(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _coordinates(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         """On a flat manifold, a writable view of the free numbers of `x`, and their gradient."""
-        return None
+        return x, grad
 
     def _mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         """Adam's second moment: the mean square of the gradient's entries, one value a matrix."""
@@ -150,12 +160,18 @@ class Manifold(ABC):
         if m is not None:
             m = rule.keep * m + rule.add * direction
             direction = direction + rule.keep * m if rule.nesterov else m
+        if rule.spectral:
+            direction = self._spectral(x, direction)
         y = self.retract(x, direction * -size)
         if m is not None:
             m = self.transport(x, y, m)
         if careful:
             return _Proposal(y, m)
         return _Proposal(y, m, self.residual(x).max() + (0 * g).sum().abs() + (0 * y).sum().abs())
+
+    def _spectral(self, x: Tensor, v: Tensor) -> Tensor:
+        """Muon's direction for the gradient `v`: the tangent part of its matrix sign."""
+        return self.tangent(x, matrix_sign(torch.atleast_2d(v)).reshape(v.shape))
 
     def _polish(self, x: Tensor) -> Tensor:
         """`project` for a point that is off only by rounding."""

@@ -1,6 +1,7 @@
 """The manifold of free parameters."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from .base import Manifold
 @dataclass(frozen=True, repr=False)
 class Euclidean(Manifold):
     """No constraint. Optimizers step such parameters exactly as `torch.optim` does."""
+
+    _free: ClassVar[bool] = True
+    _flat: ClassVar[bool] = True
 
     def project(self, x: Tensor) -> Tensor:
         return x.clone()
@@ -23,6 +27,3 @@ class Euclidean(Manifold):
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         return x + v
-
-    def _coordinates(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return x, grad

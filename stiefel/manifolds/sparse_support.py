@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ class SparseSupport(Manifold):
     """
 
     mask: Tensor | None = None
+
+    _flat: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.mask is None:

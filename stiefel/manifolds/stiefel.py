@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _linalg
 from .._linalg import add_product, skew, sym
-from .._precision import full_precision, widen, working
+from .._precision import double, full_precision, widen
 from .base import Manifold, _Momentum, _Proposal
 
 _RETRACTIONS = ("cayley", "qr", "polar", "exp")
@@ -130,7 +130,7 @@ class Stiefel(Manifold):
         if x.is_cpu:  # where it costs nothing to look at the quick form's result
             y = self._quick(x, v)
             e = _linalg.defect(y)
-            if y.numel() == 0 or e.abs().max() <= _limits(y.dtype, y.shape[-1])[1]:
+            if y.numel() == 0 or e.abs().max() <= _linalg.defect_limits(y.dtype, y.shape[-1])[1]:
                 return _linalg.repair(y, e)
         return self._stable(x, v)
 
@@ -187,6 +187,75 @@ class Stiefel(Manifold):
         if 0 in x.shape[-2:]:
             raise ValueError(f"{name} has shape {tuple(x.shape)}: a matrix needs rows and columns")
 
+    def _mean_square(self, x: Tensor, g: Tensor) -> Tensor:
+        if not self._fused or x.shape[-2] != x.shape[-1]:
+            return super()._mean_square(x, g)
+        r = skew(x.mH @ g)  # a square X is an isometry, so XΩ need not be formed
+        return (r * r.conj()).real.mean((-2, -1), keepdim=True) * _SPIN[self.metric] ** 2
+
+    def _spectral(self, x: Tensor, v: Tensor) -> Tensor:
+        if _is_wide(x):
+            return self._spectral(x.mT, v.mT).mT
+        return _linalg.spectral(x, v, skew(x.mH @ v) / _SPIN[self.metric])
+
+    def _step(
+        self,
+        x: Tensor,
+        g: Tensor,
+        m: Tensor | None,
+        rule: _Momentum,
+        size: float | Tensor,
+        careful: bool,
+    ) -> _Proposal:
+        """The composed step, with the products that its parts have in common done once.
+
+        The momentum is kept lowered, as a Euclidean gradient. One projection of keep·m + add·g
+        then both transports it and takes the gradient's tangent part.
+        """
+        if not self._fused:
+            return super()._step(x, g, m, rule, size, careful)
+        if _is_wide(x):
+            step = self._step(x.mT, g.mT, m if m is None else m.mT, rule, size, careful)
+            m = None if step.momentum is None else step.momentum.mT
+            return step._replace(point=step.point.mT, momentum=m)
+
+        if careful:
+            x = _linalg.cholesky_qr(x)
+        if m is None:
+            t, omega = _split(x, g)
+        else:
+            m, omega = _split(x, (g * rule.add).add_(m, alpha=rule.keep))
+            t, omega = _split(x, g.add(m, alpha=rule.keep)) if rule.nesterov else (m, omega)
+        spin = _SPIN[self.metric]
+        if rule.spectral:
+            # What rounding leaves of a normal gradient would be blown up to a whole step.
+            noise = 64 * torch.finfo(x.dtype).eps * g.abs().amax((-2, -1), keepdim=True)
+            t = _linalg.spectral(x, t, omega) * (t.abs().amax((-2, -1), keepdim=True) > noise)
+            omega, spin = skew(x.mH @ t), 1.0
+
+        if careful:
+            return _Proposal(self._stable(x, double(add_product(t, x, omega, spin - 1)) * -size), m)
+        if self.retraction == "cayley":
+            y = _linalg.cayley(x, t, omega, size, spin)
+        else:
+            y = self._quick(x, add_product(t, x, omega, spin - 1) * -size)
+        e = _linalg.defect(y)
+        doubt = e.abs().max()
+        if self.retraction != "cayley":  # these would hide a bad start by mending it
+            doubt = doubt + _linalg.defect(x).abs().max()
+        return _Proposal(y, m, doubt, e)
+
+    def _accept(self, proposal: _Proposal, doubt: float) -> Tensor | None:
+        y, e = proposal.point, proposal.defect
+        if e is None:
+            return super()._accept(proposal, doubt)
+        exact, mendable = _linalg.defect_limits(y.dtype, e.shape[-1])
+        if doubt <= exact:
+            return y
+        if doubt <= mendable:
+            return _linalg.repair(y.mT, e).mT if _is_wide(y) else _linalg.repair(y, e)
+        return None
+
     def _cayley_spin(self) -> float | None:
         return _SPIN[self.metric] if self._fused and self.retraction == "cayley" else None
 
@@ -195,12 +264,8 @@ def _is_wide(x: Tensor) -> bool:
     return x.shape[-2] < x.shape[-1]
 
 
-def _limits(dtype: torch.dtype, p: int) -> tuple[float, float]:
-    """The largest max|XᴴX − I| that needs no repair, and the largest that one repair mends.
-
-    A repair leaves at most p·max|E|². In double precision the limit is tighter still, because
-    the defect also bounds how far the step is from its formula.
-    """
-    if working(dtype).to_real() == torch.float32:
-        return 2e-6, (1e-6 / p) ** 0.5
-    return 1e-14, 1e-11
+def _split(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """The tangent part T = XΩ + K of G, and Ω."""
+    b = x.mH @ g
+    omega = skew(b)
+    return add_product(g, x, b.sub_(omega), -1), omega

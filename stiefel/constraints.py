@@ -1,0 +1,242 @@
+"""Ties a module's parameters to manifolds.
+
+A weight stays a plain parameter under its own key. The constraint is a record on the module, so
+it outlives everything that replaces parameters: `load_state_dict(assign=True)`, `to_empty` and
+`fully_shard`.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ._layout import Constraint, has_values, is_sharded
+from ._precision import full_precision, widen, working
+from .manifolds import Euclidean, Manifold, SparseSupport, Stiefel
+
+__all__ = ["clip_grad_norm_", "constrain", "param_groups", "project_", "residuals"]
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+_RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
+_FREE = Constraint(Euclidean())
+_SPARSE = Constraint(SparseSupport())
+_STIEFEL = Stiefel()
+
+# Counts the calls of `constrain`, so that an optimizer knows when to look at its module again.
+_edits = 0
+
+
+def constrain(
+    module: _Module,
+    name: str = "weight",
+    manifold: Manifold = _STIEFEL,
+    *,
+    blocks: int = 1,
+    flatten: bool | None = None,
+) -> _Module:
+    """Keep a parameter of `module` on `manifold` under this library's optimizers.
+
+    A weight that is on the manifold already is kept, and any other is projected.
+
+    Args:
+        name: the parameter, perhaps of a submodule: "encoder.fc.weight".
+        blocks: split the rows into this many matrices, one for each gate or head.
+        flatten: treat the parameter as one (first dimension, rest) matrix, and not as a batch.
+            The default is true for convolutions.
+
+    Returns:
+        `module` itself.
+    """
+    global _edits
+    _require_module(module, "constrain")
+    params = dict(module.named_parameters(remove_duplicate=False))
+    if name not in params:
+        raise ValueError(
+            f"{type(module).__name__} has no parameter {name!r}: choose from "
+            f"{', '.join(list(params)[:12]) or 'none'}{', ...' * (len(params) > 12)}"
+        )
+    param = params[name]
+    if nn.parameter.is_lazy(param):
+        raise ValueError(f"{name} has no shape yet: run the lazy module once, then constrain it")
+    path, _, key = name.rpartition(".")
+    owner = module.get_submodule(path)
+    if flatten is None:
+        is_kernel = isinstance(owner, nn.modules.conv._ConvNd) and param.ndim > 2
+        flatten = is_kernel and not getattr(manifold, "_flat", False)
+    constraint = Constraint(manifold, blocks, bool(flatten))
+    constraint.check(param, name)
+    _assign([(param, _projection(param, name, constraint), constraint)])
+
+    if _RECORD not in vars(owner):
+        owner.register_state_dict_pre_hook(_warn_if_off)
+    setattr(owner, _RECORD, {**vars(owner).get(_RECORD, {}), key: constraint})
+    _edits += 1
+    return module
+
+
+def project_(module: _Module) -> _Module:
+    """Put every constrained parameter on its manifold: after initialising, loading or averaging."""
+    _require_module(module, "project_")
+    _assign([(p, _projection(p, name, c), c) for name, p, c in _constrained(module)])
+    return module
+
+
+def residuals(module: nn.Module) -> dict[str, float]:
+    """How far each constrained parameter is off its manifold, by name."""
+    _require_module(module, "residuals")
+    return {name: _residual(p, c) for name, p, c in _constrained(module)}
+
+
+def param_groups(module: nn.Module) -> list[dict[str, Any]]:
+    """The module's parameters as optimizer groups to edit, one for each kind of constraint."""
+    _require_module(module, "param_groups")
+    groups: list[tuple[Constraint, dict[str, Any]]] = []
+    for name, param, constraint in _parameters(module):
+        group = next((group for known, group in groups if known == constraint), None)
+        if group is None:
+            group = {"params": [], "param_names": [], **constraint._asdict()}
+            groups.append((constraint, group))
+        group["params"].append(param)
+        group["param_names"].append(name)
+    return [group for _, group in groups]
+
+
+@torch.no_grad()
+def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
+    """Scale the module's gradients so that the part a step can follow has at most `max_norm`.
+
+    A constrained gradient counts with its tangent part alone.
+
+    Returns:
+        The Euclidean norm of those parts before clipping.
+    """
+    _require_module(module, "clip_grad_norm_")
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be at least 0, not {max_norm}")
+    grads, norms = [], []
+    for _, param, constraint in _parameters(module):
+        if param.grad is None:
+            continue
+        g = widen(param.grad)
+        if not constraint.manifold._free:
+            g = constraint.load(g if constraint.manifold._flat else g.to_dense())
+            with full_precision():
+                g = constraint.manifold.tangent(widen(constraint.load(param)), g)
+        if g.layout != torch.strided:
+            g = (g.coalesce() if g.is_sparse else g).values()
+        norm: Any = torch.linalg.vector_norm(g)
+        norms.append(norm.full_tensor() if is_sharded(norm) else norm)
+        grads.append(param.grad)
+    if not grads:
+        return torch.zeros(())
+    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
+    # A gradient that isn't finite stays as it is, for the step to name its parameter.
+    scale = torch.where(total.isfinite(), (max_norm / (total + 1e-6)).clamp_max(1), 1)
+    for g in grads:
+        _stored_values(g).mul_(scale.to(g.device))
+    return total
+
+
+def _stored_values(t: Any) -> Tensor:
+    if is_sharded(t):
+        return t.to_local()
+    if t.layout == torch.strided:
+        return t
+    return t._values() if t.is_sparse else t.values()
+
+
+def _require_module(module: object, function: str) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"{function} takes the module, which holds the constraints, not a "
+            f"{type(module).__name__}: call stiefel.{function}(model, ...)"
+        )
+
+
+def _constrained(module: nn.Module) -> list[tuple[str, Tensor, Constraint]]:
+    """The parameters that `constrain` was called on. A tied one comes once."""
+    found: dict[int, tuple[str, Tensor, Constraint]] = {}
+    for prefix, owner in module.named_modules():
+        for key, constraint in vars(owner).get(_RECORD, {}).items():
+            name, param = f"{prefix}.{key}" if prefix else key, owner._parameters.get(key)
+            if param is None:
+                raise ValueError(
+                    f"{name} was constrained and is no longer a parameter: constraints don't "
+                    "combine with pruning, weight_norm or parametrizations of the same weight"
+                )
+            first, _, known = found.setdefault(id(param), (name, param, constraint))
+            if known != constraint:
+                raise ValueError(
+                    f"{first} and {name} are tied, with different constraints: "
+                    "constrain only one of them, or both alike"
+                )
+    return list(found.values())
+
+
+def _parameters(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]:
+    """Every parameter with its constraint, in the order of `module.parameters()`."""
+    recorded = {id(param): constraint for _, param, constraint in _constrained(module)}
+    for name, param in module.named_parameters():
+        default = _FREE if param.layout == torch.strided else _SPARSE
+        yield name, param, recorded.get(id(param), default)
+
+
+@torch.no_grad()
+def _residual(param: Tensor, constraint: Constraint) -> float:
+    if not has_values(param):
+        return float("nan")
+    if param.numel() == 0:
+        return 0.0
+    with full_precision():
+        return constraint.manifold.residual(widen(constraint.load(param))).max().item()
+
+
+def _precision(param: Tensor, manifold: Manifold, single: float, double: float) -> float:
+    """A limit on the residual by the parameter's precision, never above the manifold's own."""
+    tolerance = manifold._tolerance(param.dtype)
+    if working(param.dtype) != param.dtype:
+        return tolerance
+    return min(tolerance, single if param.dtype.to_real() == torch.float32 else double)
+
+
+@torch.no_grad()
+def _projection(param: Tensor, name: str, constraint: Constraint) -> Tensor | None:
+    """The new value of a parameter, or None if it can stay as it is."""
+    if not has_values(param):
+        return None
+    if _residual(param, constraint) <= _precision(param, constraint.manifold, 1e-5, 1e-12):
+        return None
+    x = widen(constraint.load(param))
+    if not x.isfinite().all():
+        raise ValueError(f"{name} has NaN or infinite entries: initialise it first")
+    with full_precision():
+        return constraint.manifold.project(x)
+
+
+@torch.no_grad()
+def _assign(updates: list[tuple[Tensor, Tensor | None, Constraint]]) -> None:
+    for param, value, constraint in updates:
+        if value is not None:
+            constraint.store(param, value)
+
+
+def _warn_if_off(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Runs when a module is saved. Pickled modules name this function."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return
+    for key, constraint in vars(module).get(_RECORD, {}).items():
+        param = module._parameters.get(key)
+        # Gathering shards here would hang a program that saves on one rank alone.
+        if param is None or not has_values(param) or is_sharded(param):
+            continue
+        residual = _residual(param, constraint)
+        if not residual <= _precision(param, constraint.manifold, 1e-4, 1e-5):
+            remedy = (
+                "train it with one of stiefel's optimizers, since torch.optim's ignore the "
+                "constraint, or call stiefel.project_(model) after changing it"
+            )
+            message = constraint.manifold._off_message(prefix + key, residual, remedy)
+            warnings.warn(message, stacklevel=3)

@@ -1,0 +1,111 @@
+"""The saved form of an optimizer: tensors and plain data, which `weights_only=True` accepts.
+
+Format 1 is torch's layout. Each group has `format`, and its `manifold` and `constraints` are JSON
+text. The format is recorded in the groups because distributed checkpoints drop any other key.
+"""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._layout import Constraint
+from .._precision import working
+from ..manifolds import Manifold
+from ._rule import Group
+
+FORMAT = 1
+
+
+def constraints_of(group: Group) -> list[Constraint]:
+    """The constraint of each parameter: a module's own, or the one that the group shares."""
+    if group["constraints"] is not None:
+        return group["constraints"]
+    return [Constraint(group["manifold"], group["blocks"], group["flatten"])] * len(group["params"])
+
+
+def describe(group: Group) -> Group:
+    """`group` with its manifolds as text."""
+    plain = dict(group)
+    if group["manifold"] is not None:
+        plain["manifold"] = json.dumps(_manifold(group["manifold"]))
+    if group["constraints"] is not None:
+        rows = [[_manifold(c.manifold), c.blocks, c.flatten] for c in group["constraints"]]
+        plain["constraints"] = json.dumps(rows)
+    return plain
+
+
+def restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
+    """A saved group with manifolds again. They can't be rebuilt from text, so `live` has them."""
+    version = saved.get("format")
+    if version != FORMAT:
+        raise ValueError(
+            "this state was not saved by one of stiefel's optimizers: start a fresh optimizer"
+            if version is None
+            else f"this state has format {version}, and this release reads {FORMAT}: upgrade stiefel"
+        )
+    if missing := sorted(settings - saved.keys()):
+        raise ValueError(
+            f"this state lacks {', '.join(missing)}, so another kind of optimizer saved it: "
+            "load it into that kind"
+        )
+    if len(saved["params"]) != len(live["params"]):
+        raise ValueError(
+            f"a saved group has {len(saved['params'])} parameters where the optimizer's has "
+            f"{len(live['params'])}: build the optimizer as it was when saved"
+        )
+    if saved["constraints"] is not None:
+        rows = json.loads(saved["constraints"])
+    else:
+        row = [json.loads(saved["manifold"]), saved["blocks"], saved["flatten"]]
+        rows = [row] * len(saved["params"])
+    constraints = list(map(_constraint, rows, constraints_of(live), live["param_names"]))
+    kept = {key: live[key] for key in ("param_names", "manifold", "blocks", "flatten")}
+    if live["constraints"] is None and all(c == constraints[0] for c in constraints):
+        shared = constraints[0]._asdict() if constraints else {}
+        return {**saved, **kept, **shared, "constraints": None}
+    return {**saved, **kept, "constraints": constraints}
+
+
+def restore_state(saved: dict[str, Any], param: Tensor, name: str, flat: bool) -> dict[str, Any]:
+    """A copy of a parameter's state on its device. torch would cast it to the parameter's dtype."""
+    shape = param.shape if param.layout == torch.strided else _values(param).shape
+    state = dict(saved)
+    for key, value in saved.items():
+        if not isinstance(value, Tensor):
+            continue
+        dtype = working(param.dtype)
+        if key == "step":
+            dtype = value.dtype
+        elif key.endswith("exp_avg_sq") and not flat:
+            dtype = dtype.to_real()
+        elif value.shape != shape:
+            raise ValueError(
+                f"the saved {key} of {name} has shape {tuple(value.shape)}, not {tuple(shape)}: "
+                "this state belongs to other parameters"
+            )
+        state[key] = value.detach().to(param.device, dtype, copy=True)
+    return state
+
+
+def _values(param: Tensor) -> Tensor:
+    return param._values() if param.is_sparse else param.detach().values()
+
+
+def _manifold(manifold: Manifold) -> dict[str, Any]:
+    return {"name": type(manifold).__name__, **manifold._options()}
+
+
+def _constraint(row: list[Any], live: Constraint, name: str) -> Constraint:
+    """The live constraint with the saved options, such as the retraction."""
+    options = dict(row[0])
+    saved = (options.pop("name"), *row[1:])
+    current = (type(live.manifold).__name__, live.blocks, live.flatten)
+    if saved != current:
+        form = "{} (blocks={}, flatten={})"
+        raise ValueError(
+            f"{name} was saved on {form.format(*saved)} and is now on {form.format(*current)}: "
+            "constrain it as before, then build the optimizer and load its state"
+        )
+    return live._replace(manifold=live.manifold._with_options(options))

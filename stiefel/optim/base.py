@@ -1,0 +1,308 @@
+"""What all the optimizers share: parameter groups, the three forms of `step`, and saving."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import constraints
+from .._layout import Constraint, has_values
+from .._precision import full_precision
+from ..manifolds import Manifold
+from . import _gradients, _saving, _updates
+from ._batch import Batch, RuleFactory
+from ._rule import Group, require_range
+
+__all__: list[str] = []
+
+Params = nn.Module | Tensor | Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+class _ManifoldOptimizer(torch.optim.Optimizer):
+    """An optimizer is this, a `Rule`, and a constructor that names the rule's settings."""
+
+    _rule: ClassVar[RuleFactory]
+    _default_manifold: ClassVar[Manifold | None] = None
+    _module: nn.Module | None = None
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor,
+        weight_decay: float,
+        manifold: Manifold | None,
+        maximize: bool,
+        capturable: bool,
+        settings: dict[str, Any],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            **settings,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
+            "capturable": capturable,
+            "manifold": self._default_manifold if manifold is None else manifold,
+            "blocks": 1,
+            "flatten": False,
+            "constraints": None,
+            "format": _saving.FORMAT,
+        }
+        self._versions: dict[int, int] = {}  # of each parameter, after its last step
+        if isinstance(params, nn.Module):
+            if manifold is not None:
+                raise ValueError(
+                    "manifold= is for tensors, since a module holds its own constraints: "
+                    "call stiefel.constrain(module, name, manifold)"
+                )
+            self._module, self._edits = params, constraints._edits
+            params = [self._module_group(params)]
+        super().__init__([params] if isinstance(params, Tensor) else params, defaults)
+
+    def _module_group(self, module: nn.Module) -> Group:
+        """One group in the order of `module.parameters()`, which `step(grads=...)` relies on."""
+        found = list(constraints._parameters(module))
+        if not found:
+            raise ValueError(f"{type(module).__name__} has no parameters to optimize")
+        names, params, each = map(list, zip(*found, strict=True))
+        if self._default_manifold is not None and all(c.manifold._free for _, _, c in found):
+            warnings.warn(
+                f"no parameter of this {type(module).__name__} is constrained, so nothing will be "
+                "kept orthogonal: call stiefel.constrain(layer) before building the optimizer",
+                stacklevel=4,
+            )
+        return {"params": params, "param_names": names, "manifold": None, "constraints": each}
+
+    def _check_settings(self, group: Group) -> None:
+        """Raise unless the rule's own settings are valid."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group, which may carry its own `manifold`, `blocks` and `flatten`."""
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise TypeError('a parameter group is a dict with a "params" entry')
+        group = {**self.defaults, **param_group}
+        group["params"], group["param_names"] = self._named(group)
+        require_range("lr", group["lr"])
+        require_range("weight_decay", group["weight_decay"])
+        self._check_settings(group)
+        if group["manifold"] is None and group["constraints"] is None:
+            raise ValueError(
+                f"{type(self).__name__} can't tell the manifold of bare tensors: pass the module "
+                "itself and not its .parameters(), or give manifold=, such as stiefel.Stiefel()"
+            )
+        members = zip(
+            group["params"], group["param_names"], _saving.constraints_of(group), strict=True
+        )
+        for param, name, constraint in members:
+            # A module's weights may still be loaded, so their values wait for the first step.
+            now = group["capturable"] or not isinstance(param, nn.Parameter) or (
+                group["constraints"] is None and "param_names" not in param_group
+            )  # fmt: skip
+            _check_parameter(param, name, constraint, values=now)
+        super().add_param_group(group)
+        with torch.no_grad():
+            for param in group["params"]:
+                if param.is_sparse and not param.is_coalesced():
+                    param.copy_(param.coalesce())
+
+    def _named(self, group: Group) -> tuple[list[Tensor], list[str]]:
+        """A group's parameters, each once, and their names for error messages."""
+        given = group["params"]
+        if isinstance(given, set | nn.Module):
+            raise TypeError(
+                f'"params" must be a list of tensors, not a {type(given).__name__}: '
+                "stiefel.param_groups(module) makes the groups of a module"
+            )
+        items = [given] if isinstance(given, Tensor) else list(given)
+        names = group.get("param_names", ())
+        if len(names) != len(items):
+            start = sum(len(known["params"]) for known in self.param_groups)
+            names = [f"parameter {start + i}" for i in range(len(items))]
+        unique: dict[int, tuple[str, Tensor]] = {}
+        for name, item in zip(names, items, strict=True):
+            name, param = item if isinstance(item, tuple) else (name, item)
+            if not isinstance(param, Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(param).__name__}")
+            unique.setdefault(id(param), (name, param))
+        return [param for _, param in unique.values()], [name for name, _ in unique.values()]
+
+    @torch._disable_dynamo  # under torch.compile the step runs as it is, with its guards
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        loss: Tensor | None = None,
+        grads: Tensor | Iterable[Tensor | None] | None = None,
+    ) -> Any:
+        """Take one step, from `.grad` unless `loss` or `grads` is given. `.grad` is never written.
+
+        Args:
+            closure: computes the loss, calls `backward` and returns the loss, as in torch.
+            loss: differentiated here, which frees its graph.
+            grads: what `torch.autograd.grad` returned, in the order of the parameters.
+
+        Returns:
+            The detached `loss`, or what `closure` returned, or None.
+
+        Raises:
+            FloatingPointError: a gradient is NaN or infinite. Nothing has changed.
+            ValueError: a parameter is off its manifold. Nothing has changed.
+        """
+        if (closure is not None) + (loss is not None) + (grads is not None) > 1:
+            raise ValueError("step takes one of closure, loss and grads, not several")
+        result = None
+        if closure is not None:
+            if not callable(closure):
+                raise TypeError("step's first argument is a closure: use loss= or grads= by name")
+            with torch.enable_grad():
+                result = closure()
+        if self._module is not None and self._edits != constraints._edits:
+            self._check_module()
+        params = [p for group in self.param_groups for p in group["params"]]
+        if loss is not None:
+            found = _gradients.of_loss(loss, params)
+            result = loss.detach()
+        elif grads is not None:
+            found = _gradients.given(grads, params)
+        else:
+            found = [p.grad for p in params]
+
+        with torch.no_grad(), full_precision():
+            batches = self._batches(found)
+            _updates.advance(batches)
+        for batch in batches:
+            for param, state in zip(batch.params, batch.states, strict=True):
+                if batch.touched:
+                    self.state[param] = state
+                self._versions[id(param)] = param._version
+        if not batches and self._module is not None:
+            self._check_module()
+        return result
+
+    def _batches(self, grads: list[Tensor | None]) -> list[Batch]:
+        batches: dict[tuple[Any, ...], Batch] = {}
+        remaining = iter(grads)
+        for group in self.param_groups:
+            params, names = group["params"], group["param_names"]
+            if len(names) != len(params):  # the user has edited the group
+                names = [f"parameter {i} of its group" for i in range(len(params))]
+            capturable = group["capturable"]
+            kinds: dict[int, Constraint] = {}
+            for p, name, constraint in zip(
+                params, names, _saving.constraints_of(group), strict=True
+            ):
+                g = next(remaining)
+                if g is None or (not p.requires_grad and isinstance(p, nn.Parameter)):
+                    continue
+                # Equal constraints share a batch. Manifolds need not be hashable, so by identity.
+                kind = kinds.get(id(constraint))
+                if kind is None:
+                    same = (known for known in kinds.values() if known == constraint)
+                    kind = kinds[id(constraint)] = next(same, constraint)
+                state = self.state.get(p) or {}
+                manifold = kind.manifold
+                if manifold._free and not capturable:
+                    form: Any = getattr(p, "device_mesh", None)
+                elif manifold._stacks and p.ndim >= 2:
+                    form = p.shape
+                else:
+                    form = id(p)
+                count = None if capturable else state.get("step")
+                key = (id(group), id(kind), form, type(p), p.dtype, p.device, count, len(state))
+                batch = batches.get(key)
+                if batch is None:
+                    batch = batches[key] = Batch(group, kind)
+                batch.params.append(p)
+                batch.names.append(name)
+                batch.gs.append(g)
+                batch.states.append(state)
+                if not state or self._versions.get(id(p)) != p._version:
+                    batch.touched = True
+        ready = [b for b in batches.values() if b.manifold._free or b.params[0].numel()]
+        for batch in ready:
+            batch.prepare(type(self)._rule)
+        return ready
+
+    def _check_module(self) -> None:
+        """Raise if the module has outgrown this optimizer, which would otherwise ignore that."""
+        assert self._module is not None
+        group = self.param_groups[0]
+        held = dict(zip(group["param_names"], zip(group["params"], group["constraints"])))  # noqa: B905
+        for name, param, constraint in constraints._parameters(self._module):
+            if name not in held:
+                continue
+            old, known = held[name]
+            if old is not param:
+                raise RuntimeError(
+                    f"{name} was replaced after the optimizer was built, as assign=True, to_empty "
+                    "and fully_shard do: build the optimizer afterwards"
+                )
+            if (type(known.manifold), *known[1:]) != (type(constraint.manifold), *constraint[1:]):
+                raise RuntimeError(
+                    f"{name} was constrained after the optimizer was built: build it afterwards"
+                )
+        self._edits = constraints._edits
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as tensors and plain data, which `torch.load(weights_only=True)` reads."""
+        saved = super().state_dict()
+        return {**saved, "param_groups": [_saving.describe(g) for g in saved["param_groups"]]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from `state_dict`. A state that doesn't fit raises and changes nothing."""
+        states: dict[Tensor, dict[str, Any]] = {}
+
+        def before(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            if len(saved["param_groups"]) != len(self.param_groups):
+                raise ValueError(
+                    f"the state has {len(saved['param_groups'])} parameter groups and the "
+                    f"optimizer {len(self.param_groups)}: build it as it was when saved"
+                )
+            settings = self.defaults.keys() - {"differentiable"}
+            for old, live in zip(saved["param_groups"], self.param_groups, strict=True):
+                group = _saving.restore_group(old, live, settings)
+                groups.append(group)
+                each = zip(live["params"], live["param_names"], _saving.constraints_of(live))  # noqa: B905
+                for key, (param, name, constraint) in zip(old["params"], each, strict=True):
+                    if state := saved["state"].get(key):
+                        flat = constraint.manifold._flat
+                        states[param] = _saving.restore_state(state, param, name, flat)
+                        if not group["capturable"]:
+                            states[param]["step"] = int(state["step"])
+            return {**saved, "state": {}}
+
+        def after(_: object) -> None:
+            for live, group in zip(self.param_groups, groups, strict=True):
+                live.update(
+                    {k: group[k] for k in (*Constraint._fields, "constraints", "param_names")}
+                )
+            self.state.update(states)
+
+        # As hooks, these run inside the user's own: after theirs adapt, and before theirs look.
+        groups: list[Group] = []
+        with (
+            self.register_load_state_dict_pre_hook(before),
+            self.register_load_state_dict_post_hook(after, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._versions = {}
+
+
+def _check_parameter(param: Tensor, name: str, constraint: Constraint, values: bool) -> None:
+    if not param.is_leaf:
+        raise ValueError(
+            f"{name} is not a leaf tensor, so its .grad would stay empty. Ask for gradients last: "
+            "x.to(device).requires_grad_(), not x.requires_grad_().to(device); or use "
+            "x.detach().requires_grad_()"
+        )
+    if constraint == constraints._FREE and not param.requires_grad:
+        return  # frozen, and perhaps quantized to integers
+    constraint.check(param, name)
+    if values and has_values(param) and not constraint.manifold._free:
+        residual = constraints._residual(param, constraint)
+        if not residual <= constraint.manifold._tolerance(param.dtype):
+            raise ValueError(constraint.manifold._off_message(name, residual, _updates.REMEDY))

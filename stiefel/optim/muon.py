@@ -1,0 +1,84 @@
+"""Muon: steepest descent in the spectral norm."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..manifolds import Manifold, Stiefel
+from ._rule import Group, Rule, require_range
+from .adam import _AdamRule, _check_adam
+from .base import Params, _ManifoldOptimizer
+from .sgd import _SGDRule
+
+__all__ = ["StiefelMuon"]
+
+
+class _MuonRule(_SGDRule):
+    """SGD's momentum, followed along its spectral direction."""
+
+    def __init__(self, group: Group, step: int | Tensor, known: dict[str, Any], flat: bool) -> None:
+        super().__init__({**group, "dampening": 0}, step, known, flat)
+        self.momentum = self.momentum._replace(spectral=True)
+
+    def coefficients(self) -> Any:
+        return None
+
+
+def _choose_rule(group: Group, step: int | Tensor, known: dict[str, Any], flat: bool) -> Rule:
+    if not flat:
+        return _MuonRule(group, step, known, flat)
+    adamw = {
+        "lr": group["lr"] * group["adam_lr_scale"],
+        "betas": group["adam_betas"],
+        "eps": group["adam_eps"],
+        "amsgrad": False,
+        "decoupled_weight_decay": True,
+    }
+    return _AdamRule({**group, **adamw}, step, known, flat)
+
+
+class StiefelMuon(_ManifoldOptimizer):
+    """Muon for orthogonal matrices, and AdamW for the free parameters beside them.
+
+    With M the momentum, a step follows −msign(skew(MXᴴ))·X, the steepest tangent direction in the
+    spectral norm. It turns X by about `lr` radians, whatever the gradient's scale, so decay `lr`
+    to converge. Other curved manifolds follow the tangent part of msign(M).
+
+    Args:
+        adam_lr_scale: AdamW's learning rate as a multiple of `lr`, so that one schedule serves.
+        adam_betas, adam_eps: AdamW's `betas` and `eps`.
+
+    The other arguments are those of `StiefelSGD`.
+    """
+
+    _rule = staticmethod(_choose_rule)
+    _default_manifold = Stiefel()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor,
+        momentum: float = 0.95,
+        weight_decay: float = 0,
+        nesterov: bool = True,
+        *,
+        manifold: Manifold | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        adam_lr_scale: float = 0.1,
+        adam_betas: tuple[float, float] = (0.9, 0.999),
+        adam_eps: float = 1e-8,
+    ) -> None:
+        settings = {
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "adam_lr_scale": adam_lr_scale,
+            "adam_betas": adam_betas,
+            "adam_eps": adam_eps,
+        }
+        super().__init__(params, lr, weight_decay, manifold, maximize, capturable, settings)
+
+    def _check_settings(self, group: Group) -> None:
+        require_range("momentum", group["momentum"])
+        require_range("adam_lr_scale", group["adam_lr_scale"])
+        _check_adam(group["adam_betas"], group["adam_eps"])
