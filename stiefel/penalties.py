@@ -10,6 +10,8 @@ from torch import Tensor
 
 __all__ = ["L1", "L21"]
 
+_Linear = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class _Penalty(ABC):
@@ -37,14 +39,15 @@ class _Penalty(ABC):
         lengths, threshold = self._lengths(x), step * self.weight
         return torch.where(lengths <= threshold, 0, x - threshold * (x / lengths))
 
-    def _prox_derivative(self, x: Tensor, step: float) -> Callable[[Tensor], Tensor]:
-        """A generalized Jacobian of `prox` at `x`, as a map of (batches of) directions."""
+    def _prox_derivative(self, x: Tensor, step: float) -> tuple[_Linear, Tensor]:
+        """A generalized Jacobian of `prox` at `x`, and roughly its diagonal."""
         lengths, threshold = self._lengths(x), step * self.weight
         kept = lengths > threshold
         unit = torch.where(kept, x / lengths, 0)
         across = torch.where(kept, 1 - threshold / lengths, 0)
         along = unit * (1 - across)
-        return lambda v: across * v + along * self._sum((unit.conj() * v).real)
+        diagonal = across + (along * unit.conj()).real
+        return lambda v: across * v + along * self._sum((unit.conj() * v).real), diagonal
 
     @abstractmethod
     def _lengths(self, x: Tensor) -> Tensor:
@@ -58,6 +61,17 @@ class _Penalty(ABC):
 @dataclass(frozen=True)
 class L1(_Penalty):
     """weight·Σ|Xᵢⱼ|, which makes single entries zero."""
+
+    def prox(self, x: Tensor, step: float = 1.0) -> Tensor:
+        if x.is_complex() or not step >= 0:
+            return super().prox(x, step)
+        return x - x.clamp(-step * self.weight, step * self.weight)
+
+    def _prox_derivative(self, x: Tensor, step: float) -> tuple[_Linear, Tensor]:
+        if x.is_complex():
+            return super()._prox_derivative(x, step)
+        kept = (x.abs() > step * self.weight).to(x.dtype)
+        return kept.mul, kept
 
     def _lengths(self, x: Tensor) -> Tensor:
         return x.abs()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._precision import double, widen
+from ..sparse import mm
 
 
 class Gram:
@@ -17,18 +18,13 @@ class Gram:
     def __init__(self, b: Tensor, dtype: torch.dtype, device: torch.device) -> None:
         self.sparse = b.is_sparse
         self.root = _diagonal(b).sqrt().unsqueeze(-1).to(device, dtype.to_real())
-        if self.sparse:
-            self.b = b.to(device, dtype)
-        else:
-            self.b = b.to(device, dtype)
+        self.b = b.to(device, dtype)
+        if not self.sparse:
             self.factor = torch.linalg.cholesky_ex(double(b)).L.to(device, dtype)
 
     def times(self, x: Tensor) -> Tensor:
         """BX."""
-        if not self.sparse:
-            return self.b @ x
-        columns = x.movedim(-2, 0)
-        return (self.b @ columns.flatten(1)).view(columns.shape).movedim(0, -2)
+        return mm(self.b, x) if self.sparse else self.b @ x
 
     def color(self, x: Tensor) -> Tensor:
         """L⁻ᴴX, which takes orthonormal columns to M-orthonormal ones."""

@@ -20,6 +20,7 @@ from ._cg import cg
 from ._lbfgs import lbfgs
 from ._objective import Function, Objective
 from ._problem import Iterates, Point, Problem
+from ._proximal import PenalizedProblem, checked_penalties, proximal
 from ._result import Result, State, Status
 from ._space import Space
 from ._starts import starts
@@ -32,6 +33,7 @@ class _Method(NamedTuple):
     takes: tuple[str, ...]
     max_iter: int
     patience: int  # the iterations without progress that make a stall
+    problem: Callable[..., Problem] = Problem
 
 
 _METHODS = {
@@ -39,6 +41,7 @@ _METHODS = {
     "cg": _Method(cg, ("precondition",), 50_000, 500),
     "lbfgs": _Method(lbfgs, ("precondition",), 50_000, 500),
     "trust-region": _Method(trust_region, ("precondition", "hessp"), 2000, 30),
+    "proximal": _Method(proximal, ("penalty",), 50_000, 2000),
 }
 _STIEFEL = Stiefel()
 
@@ -104,9 +107,9 @@ def minimize(
         objective = Objective(fun, x0, jac, hessp, precondition)
         space = Space(objective.manifolds(manifold), objective.start)
         rule = _METHODS[method]
-        if penalty is not None:
-            penalties = objective.matching(penalty, "penalty")
-            rule = rule._replace(iterates=partial(rule.iterates, penalties=penalties))
+        if method == "proximal":
+            penalties = checked_penalties(objective, space, penalty)
+            rule = rule._replace(problem=partial(PenalizedProblem, penalties=penalties))
         if max_iter is not None:
             rule = rule._replace(max_iter=max_iter)
         with closing(_Run(objective, space, max_time, callback, progress)) as run:
@@ -151,7 +154,7 @@ class _Run:
             self.interruption = Status.MAX_TIME
             return False
         self.start += 1
-        problem = Problem(self.objective, self.space, x, self.deadline)
+        problem = rule.problem(self.objective, self.space, x, self.deadline)
         iterates = rule.iterates(problem)
         point = next(iterates)
         self._record(point)
@@ -174,7 +177,8 @@ class _Run:
                         status = self.interruption = Status.CALLBACK
             if status is not None:
                 break
-        self._keep(_Outcome(monitor.best, status, problem.gtol, self.start), problem.noise)
+        best = problem.finish(monitor.best) if monitor.nit else monitor.best
+        self._keep(_Outcome(best, status, problem.gtol, self.start), problem.noise)
         return self.interruption is None
 
     def result(self, method: str) -> Result:

@@ -10,12 +10,12 @@ conversions of those methods, which on small problems cost more than the objecti
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _linalg
-from .._linalg import add_product
+from .._linalg import add_product, sym
 from ..manifolds import (
     GeneralizedStiefel,
     Grassmann,
@@ -27,6 +27,16 @@ from ..manifolds import (
 from ..manifolds.generalized_stiefel import _cholesky_qr, _tall
 
 Linear = Callable[[Tensor], Tensor]
+
+
+class Constraint(NamedTuple):
+    """The equations of a manifold near a point, whose derivative there is A."""
+
+    apply: Linear  # A
+    normal: Linear  # A*
+    squared: Linear  # the diagonal of A·diag(w)·A*, for weights w
+    violation: Callable[[], Tensor]  # the equations' left-hand side
+    gain: float = 1.0  # the mean eigenvalue of AA*
 
 
 class Geometry:
@@ -75,6 +85,10 @@ class Geometry:
 
         return difference
 
+    def constraint(self, x: Tensor) -> Constraint | None:
+        """The manifold's equations, where they are known."""
+        return None
+
 
 class _StiefelGeometry(Geometry):
     manifold: Stiefel
@@ -88,6 +102,14 @@ class _StiefelGeometry(Geometry):
     def gram(self, a: Tensor, b: Tensor) -> Tensor:
         """AᴴB, or its mirror image for wide matrices."""
         return b @ a.mH if self.wide else a.mH @ b
+
+    def mix(self, a: Tensor, small: Tensor) -> Tensor:
+        """A·small, or its mirror image."""
+        return small @ a if self.wide else a @ small
+
+    def image(self, x: Tensor) -> Tensor:
+        """BX in the constraint XᴴBX = I."""
+        return x
 
     def add(self, c: Tensor, a: Tensor, small: Tensor, alpha: float) -> Tensor:
         """C + alpha·A·small, or its mirror image."""
@@ -115,8 +137,17 @@ class _StiefelGeometry(Geometry):
         return float((self.gram(x, x) - self.eye).abs().max())
 
     def bending(self, x: Tensor, g: Tensor) -> Linear:
-        multiplier = -_linalg.sym(self.gram(x, g))
-        return lambda v: multiplier @ v if self.wide else v @ multiplier
+        multiplier = -sym(self.gram(x, g))
+        return lambda v: self.mix(v, multiplier)
+
+    def constraint(self, x: Tensor) -> Constraint:
+        u = self.image(x)
+        return Constraint(
+            apply=lambda v: sym(self.gram(u, v)),
+            normal=lambda multiplier: self.mix(u, multiplier),
+            squared=lambda w: sym(self.gram(u.abs().square(), w)),
+            violation=lambda: sym(self.gram(x, u) - self.eye) / 2,
+        )
 
 
 class _GrassmannGeometry(_StiefelGeometry):
@@ -139,6 +170,15 @@ class _SphereGeometry(Geometry):
 
     def bending(self, x: Tensor, g: Tensor) -> Linear:
         return self.manifold._dot(x, g).neg_().mul
+
+    def constraint(self, x: Tensor) -> Constraint:
+        dot = self.manifold._dot
+        return Constraint(
+            apply=lambda v: dot(x, v),
+            normal=x.mul,
+            squared=lambda w: dot(x.abs().square(), w),
+            violation=lambda: (dot(x, x) - 1) / 2,
+        )
 
 
 class _GeneralizedGeometry(_StiefelGeometry):
@@ -182,6 +222,10 @@ class _GeneralizedGeometry(_StiefelGeometry):
     def bending(self, x: Tensor, g: Tensor) -> Linear:
         term = super().bending(x, g)
         return lambda v: term(self.times(v))
+
+    def constraint(self, x: Tensor) -> Constraint:
+        gain = float(self.image(x).abs().square().mean()) * max(x.shape[-2:])
+        return super().constraint(x)._replace(gain=gain)
 
 
 # By exact type: a subclass may have changed the geometry.

@@ -112,12 +112,20 @@ class Problem:
         probe = space.tangent(point.x, space.flatten(spreads))
         change = space.cotangent(point.x, self._difference(point, probe))
         normal = space.cotangent(point.x, _signs(point.egrad) * point.egrad)
-        sizes = [abs(dot(c, space.vector(point.x, c))) ** 0.5 for c in (change, normal)]
+        sizes = [self.measure(point.x, covector) for covector in (change, normal)]
         self.scale = sum(size for size in sizes if math.isfinite(size))
         flat = space.flatten(point.x)
         terms = abs(point.fun) + dot(point.egrad.abs(), flat.abs())
         curvature = abs(dot(change, probe))
         self.noise = self.objective.eps * (terms + (curvature if math.isfinite(curvature) else 0))
+
+    def measure(self, x: Parts, covector: Tensor) -> float:
+        """A covector's norm, in the units of `Point.grad_norm`."""
+        return abs(dot(covector, self.space.vector(x, covector))) ** 0.5
+
+    def finish(self, point: Point) -> Point:
+        """The answer, given the best iterate."""
+        return point
 
     def _difference(self, point: Point, v: Tensor) -> Tensor:
         """The Hessian's product with `v`, by a forward difference of the gradient."""

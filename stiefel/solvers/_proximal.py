@@ -1,0 +1,179 @@
+"""The manifold proximal gradient method."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..manifolds import Grassmann
+from ..penalties import L21, _Penalty
+from ._line_search import BLUR
+from ._objective import Objective
+from ._problem import Iterates, Point, Problem
+from ._result import Status
+from ._space import Parts, Space, dot, norm
+from ._subproblem import restore, tangent_prox
+
+_WINDOW = 10  # a step must fall below the highest of so many past values
+
+
+@dataclass(slots=True)
+class _AimedPoint(Point):
+    """A point whose `grad_norm` is ‖V‖/t for the proximal gradient step V of size t."""
+
+    t: float = 0.0
+
+
+class PenalizedProblem(Problem):
+    """A problem with a penalty, or None, on each part. Values include the penalties.
+
+    Attributes:
+        pull: a bound on the norm of the penalties' subgradients.
+    """
+
+    def __init__(self, *arguments: Any, penalties: Sequence[_Penalty | None]) -> None:
+        super().__init__(*arguments)
+        self.penalties = penalties
+        self.multipliers: list[Tensor | None] = [None] * len(penalties)
+        pairs = zip(penalties, self.x0, strict=True)
+        self.pull = math.hypot(*(h.weight * h._lengths(x).numel() ** 0.5 for h, x in pairs if h))
+
+    def evaluate(self, x: Parts, graph: bool = False) -> Point:
+        point = super().evaluate(x)
+        point.fun += sum(float(h(a)) for h, a in zip(self.penalties, x, strict=True) if h)
+        return point
+
+    def calibrate(self, point: Point) -> None:
+        super().calibrate(point)
+        self.scale += self.pull
+
+    def measure(self, x: Parts, covector: Tensor) -> float:
+        return norm(covector)  # the proximal map knows no other metric
+
+    def aim(self, point: Point, t: float) -> tuple[Parts, Parts]:
+        """The end Y of the proximal gradient step of size `t`, and the Z with Y = prox(Z)."""
+        ends, sources = [], []
+        parts = zip(self.space.factors, point.x, self.space.split(point.egrad), strict=True)
+        for i, (factor, x, g) in enumerate(parts):
+            penalty, constraint = self.penalties[i], factor.constraint(x)
+            if penalty is None or constraint is None:
+                z = x - t * factor.tangent(x, factor.cotangent(x, g))
+                y = z if penalty is None else penalty.prox(z, t)
+            else:
+                y, z, self.multipliers[i] = tangent_prox(
+                    constraint, penalty, x, g, t, self.multipliers[i]
+                )
+            ends.append(y)
+            sources.append(z)
+        return ends, sources
+
+    def finish(self, point: Point) -> Point:
+        """A point no higher than `point` that is on the manifold and has exact zeros.
+
+        A step's end has the zeros but is ‖V‖² off the manifold, and the retraction fills them in.
+        So this takes one more step, and returns to the manifold through the non-zeros alone.
+        """
+        assert isinstance(point, _AimedPoint)
+        allowed = max(64 * self.objective.eps, 4 * self.space.residual(point.x))
+        for t in (point.t / 4**k for k in range(8)):
+            ends, parts = self.aim(point, t)[0], []
+            for factor, h, x, y in zip(
+                self.space.factors, self.penalties, point.x, ends, strict=True
+            ):
+                if h is None:
+                    parts.append(factor.retract(x, y - x, math.inf))
+                else:
+                    parts.append(y if factor.manifold._flat else restore(factor, h, y))
+            if self.space.residual(parts) <= allowed:
+                sparse = self.evaluate(parts)
+                if sparse.finite and sparse.fun <= point.fun + BLUR * self.noise:
+                    return replace(sparse, grad_norm=point.grad_norm)
+        return point
+
+
+def proximal(problem: PenalizedProblem) -> Iterates:
+    """ManPG (Chen, Ma, So and Zhang, 2020), with Barzilai–Borwein sizes and a non-monotone search.
+
+    The sizes come from the objective's gradient plus a subgradient of the penalty, which has no
+    curvature of its own but adds to the multiplier of the manifold's.
+    """
+    space = problem.space
+    point = problem.evaluate(problem.x0)
+    if not point.finite:
+        yield point
+        return Status.NON_FINITE
+    values = deque([point.fun], maxlen=_WINDOW)
+    t: float | None = None
+    short = False
+    while True:
+        # So long a step would move a point by its own norm if nothing cancelled.
+        unit = problem.size / (norm(point.egrad) + problem.pull or 1.0)
+        t = 0.2 * unit if t is None else min(t, 1000 * unit)
+        x = space.flatten(point.x)
+        y, z = map(space.flatten, problem.aim(point, t))
+        length = norm(y - x)
+        yield _AimedPoint(
+            point.x, point.fun, point.egrad, point.covector, point.grad, length / t, t=t
+        )
+
+        trial = _backtrack(problem, point, space.tangent(point.x, y - x), t, max(values))
+        if isinstance(trial, Status):
+            return trial
+        subgradient = (z - y) / t
+        change = space.cotangent(trial.x, trial.egrad + subgradient)
+        change = torch.where(
+            y == 0, 0, change - space.cotangent(point.x, point.egrad + subgradient)
+        )
+        s = space.flatten(trial.x) - x
+        sy, short = abs(dot(s, change)), not short
+        t = 2 * t if sy == 0 else sy / dot(change, change) if short else dot(s, s) / sy
+        point = trial
+        values.append(point.fun)
+
+
+def _backtrack(
+    problem: Problem, point: Point, step: Tensor, t: float, reference: float
+) -> Point | Status:
+    length = norm(step)
+    failure = Status.STALLED
+    share = 1.0 if length <= problem.longest else problem.longest / length
+    while share * length > problem.objective.eps**2 * problem.size:
+        trial = problem.move(point, step * share, length * share)
+        if not trial.finite:
+            failure = Status.NON_FINITE
+        elif trial.fun <= reference + BLUR * problem.noise - 1e-4 * share * length**2 / t:
+            return trial
+        share /= 4
+    return failure
+
+
+def checked_penalties(objective: Objective, space: Space, penalty: Any) -> list[_Penalty | None]:
+    """A penalty or None for each part. Raises unless each manifold can take its own."""
+    penalties = objective.matching(penalty, "penalty")
+    for h, factor, x, name in zip(
+        penalties, space.factors, objective.start, objective.names, strict=True
+    ):
+        if h is None:
+            continue
+        if not isinstance(h, _Penalty):
+            raise TypeError(f"penalty must be stiefel.L1(weight) or L21(weight), not {h!r}")
+        manifold = factor.manifold
+        if not manifold._flat and factor.constraint(x) is None:
+            raise ValueError(
+                f"a penalty needs the equations of the manifold, and {manifold!r} gives none: "
+                "use one of stiefel's own manifolds, or add a smooth penalty to fun"
+            )
+        if isinstance(h, L21) and not -x.ndim <= h.dim < x.ndim:
+            raise ValueError(f"{name} is {x.ndim}-D, and the penalty {h!r} has no such axis")
+        if isinstance(manifold, Grassmann):
+            mixed = x.ndim - (2 if x.shape[-2] < x.shape[-1] else 1)
+            if not isinstance(h, L21) or h.dim % x.ndim != mixed:
+                raise ValueError(
+                    f"the penalty {h!r} changes with the basis of a subspace, so it has no value "
+                    "on Grassmann: use manifold=stiefel.Stiefel()"
+                )
+    return penalties

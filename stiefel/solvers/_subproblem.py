@@ -1,0 +1,118 @@
+"""The proximal method's step on one tensor: a proximal map restricted to the tangent space."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..penalties import _Penalty
+from ._geometry import Constraint, Geometry, Linear
+
+_NEWTON_STEPS = 50
+
+
+def tangent_prox(
+    constraint: Constraint,
+    penalty: _Penalty,
+    x: Tensor,
+    g: Tensor,
+    t: float,
+    multiplier: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The Y that minimises ⟨G, V⟩ + ‖V‖²/2t + penalty(Y) over tangent V = Y − X, with Z and Λ.
+
+    With A the constraint's derivative, Y = prox(Z) for Z = X − tG + tA*Λ, and A(Y − X) is the
+    gradient of a convex function of Λ. A regularised semi-smooth Newton method finds its zero,
+    from the last `multiplier` (Chen, Ma, So and Zhang, 2020).
+    """
+    base = torch.add(x, g, alpha=-t)
+
+    def solve(scaled: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        z = base + constraint.normal(scaled)
+        y = penalty.prox(z, t)
+        return z, y, constraint.apply(y - x)
+
+    scaled = (constraint.apply(g) / constraint.gain if multiplier is None else multiplier) * t
+    z, y, error = solve(scaled)
+    rounding = torch.finfo(x.dtype).eps * _norm(constraint.squared(base.abs().square()).sqrt())
+    # The retraction undoes a violation at the price of the penalty's slope, and the step gains
+    # only ‖V‖²/2t.
+    price = 20 * t * penalty.weight * math.sqrt(x.numel() / constraint.gain)
+    damping = 1.0
+    for _ in range(_NEWTON_STEPS):
+        size, length = _norm(error), _norm(y - x)
+        enough = max(
+            4 * rounding, length**2 / max(price, 100 * length / constraint.gain**0.5, 1e-300)
+        )
+        if not size > enough:
+            break
+        derivative, diagonal = penalty._prox_derivative(z, t)
+        shift = damping * min(0.1, size)
+        direction = _least_change(constraint, derivative, diagonal, error, shift, enough)
+        slope, s = _dot(error, direction), 1.0
+        for _ in range(30):
+            trial = solve(scaled + s * direction)
+            ahead = _dot(trial[2], direction)
+            if not ahead > -0.1 * slope:
+                break
+            s *= max(0.1, slope / (slope - ahead))
+        damping = damping / 10 if s == 1 else min(1.0, damping * 10)
+        scaled, (z, y, error) = scaled + s * direction, trial
+    return y, z, scaled / t
+
+
+def restore(geometry: Geometry, penalty: _Penalty, y: Tensor) -> Tensor:
+    """Gauss–Newton steps from `y` to the manifold, which leave its zeros zero."""
+    eps, last = torch.finfo(y.dtype).eps, math.inf
+    for _ in range(_NEWTON_STEPS):
+        # Where the constraint forces an entry to zero, Newton's method leaves it at rounding level.
+        lengths = penalty._lengths(y)
+        y = torch.where(lengths <= 16 * eps * lengths.max(), 0, y) if last == math.inf else y
+        constraint = geometry.constraint(y)
+        assert constraint is not None
+        error = constraint.violation()
+        size = _norm(error)
+        if not eps < size < 0.9 * last:
+            break
+        support, last = (y != 0).to(y.dtype.to_real()), size
+        multiplier = _least_change(constraint, support.mul, support, error, 1e-3 * size, 0.0)
+        y = y + support * constraint.normal(multiplier)
+    return y
+
+
+def _least_change(
+    constraint: Constraint,
+    weigh: Linear,
+    diagonal: Tensor,
+    error: Tensor,
+    shift: float,
+    enough: float,
+) -> Tensor:
+    """The Λ with (A·weigh·A* + shift)Λ = −error, by conjugate gradients with Jacobi's scaling."""
+    shift = max(shift, torch.finfo(error.dtype).eps) * constraint.gain
+    scales = constraint.squared(diagonal) + shift
+    enough = max(enough / 2, 1e-3 * _norm(error))
+    solution, residual = torch.zeros_like(error), -error
+    direction = residual / scales
+    rz = _dot(residual, direction)
+    for _ in range(100):
+        image = constraint.apply(weigh(constraint.normal(direction))).add_(direction, alpha=shift)
+        curvature = _dot(direction, image)
+        if not curvature > 0:
+            break
+        solution.add_(direction, alpha=rz / curvature)
+        residual.sub_(image, alpha=rz / curvature)
+        if _norm(residual) <= enough:
+            break
+        z = residual / scales
+        rz, previous = _dot(residual, z), rz
+        direction = z.add_(direction, alpha=rz / previous)
+    return solution
+
+
+def _dot(a: Tensor, b: Tensor) -> float:
+    return torch.vdot(a.reshape(-1), b.reshape(-1)).item().real
+
+
+def _norm(a: Tensor) -> float:
+    return torch.linalg.vector_norm(a).item()
