@@ -1,0 +1,178 @@
+"""The product of a sparse and a dense matrix, with gradients that never become dense."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._pattern import Pattern, PatternCache, equal
+from ._spmm import multiply
+
+__all__ = ["mm"]
+
+
+def mm(a: Tensor, x: Tensor) -> Tensor:
+    """The product AX, in O(nnz × width) time and O(nnz + rows × width) memory.
+
+    The gradient for `a` has `a`'s layout and support. Derivatives of any order work. The first
+    call checks and prepares `a`'s indices, and that work is kept for as long as they live.
+
+    Args:
+        a: a COO, CSR or CSC matrix (m, n), real or complex. Duplicate COO entries add up.
+        x: a dense vector (n,), matrix (n, k) or batch of matrices (..., n, k).
+    """
+    if torch.compiler.is_compiling():  # the compiler traces no sparse tensors
+        return torch.compiler.disable(_mm)(a, x)
+    return _mm(a, x)
+
+
+def _mm(a: Tensor, x: Tensor) -> Tensor:
+    _check(a, x)
+    support = _support(a)
+    if a.requires_grad and torch.is_grad_enabled():
+        values = _Values.apply(a, support)
+    else:
+        values = _values(a, support)
+    by_columns = a.layout == torch.sparse_csc  # its indices are those of Aᵀ in CSR
+    if by_columns:
+        values = values.conj()
+    if x.ndim == 2:
+        return multiply(support.pattern, values, x, by_columns)
+    if x.ndim == 1:
+        return multiply(support.pattern, values, x.unsqueeze(1), by_columns).squeeze(1)
+    x = x.movedim(-2, 0)
+    y = multiply(support.pattern, values, x.flatten(1), by_columns)
+    return y.unflatten(1, x.shape[1:]).movedim(0, -2).contiguous()
+
+
+def _check(a: Tensor, x: Tensor) -> None:
+    if not isinstance(a, Tensor) or not isinstance(x, Tensor):
+        raise TypeError(
+            f"mm takes torch tensors, not {type(a).__name__} and {type(x).__name__}: "
+            "stiefel.nn.SparseLinear accepts a SciPy matrix"
+        )
+    if a.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        raise ValueError(f"a has the layout {a.layout}: convert it with .to_sparse_csr()")
+    if a.ndim != 2 or a.dense_dim():
+        raise ValueError(
+            f"a has shape {tuple(a.shape)} with {a.sparse_dim()} sparse dimensions: "
+            "it must be a matrix with two"
+        )
+    if x.layout != torch.strided:
+        raise ValueError(f"x has the layout {x.layout}: convert it with .to_dense()")
+    if x.ndim == 0 or x.shape[-min(x.ndim, 2)] != a.shape[1]:
+        raise ValueError(
+            f"a has shape {tuple(a.shape)} and x {tuple(x.shape)}: x needs {a.shape[1]} rows"
+        )
+    if a.device != x.device:
+        raise ValueError(f"a is on {a.device} and x on {x.device}: move one with .to()")
+
+
+@dataclass(frozen=True)
+class _Support:
+    """A tensor's pattern. With `places`, it is COO out of order, and its entry i goes there."""
+
+    pattern: Pattern
+    places: Tensor | None = None
+
+
+_SUPPORTS: PatternCache[_Support] = PatternCache()
+
+
+def _support(a: Tensor) -> _Support:
+    indices = _indices(a)
+    rows, columns = a.shape
+    shape = (columns, rows) if a.layout == torch.sparse_csc else (rows, columns)
+
+    def build() -> _Support:
+        if a.layout == torch.sparse_coo:
+            return _Support(*Pattern.from_coo(indices[0], shape))
+        return _Support(Pattern.from_csr(indices[0], indices[1], shape))
+
+    return _SUPPORTS.get((a,), indices, shape, build)
+
+
+def _indices(a: Tensor) -> tuple[Tensor, ...]:
+    if a.layout == torch.sparse_coo:
+        return (a._indices(),)
+    if a.layout == torch.sparse_csr:
+        return a.crow_indices(), a.col_indices()
+    return a.ccol_indices(), a.row_indices()
+
+
+def _stored(a: Tensor) -> Tensor:
+    return a._values() if a.layout == torch.sparse_coo else a.detach().values()
+
+
+def _values(a: Tensor, support: _Support) -> Tensor:
+    """The values of `a` in the order of its pattern."""
+    values = _stored(a)
+    if values.shape != _indices(a)[-1].shape[-1:]:
+        raise ValueError(f"a has {len(values)} values for {_indices(a)[-1].shape[-1]} indices")
+    if support.places is None:
+        return values
+    return values.new_zeros(len(support.pattern.col)).index_add_(0, support.places, values)
+
+
+# torch's own derivatives of `values()` and of the sparse constructors pass through dense matrices.
+class _Values(torch.autograd.Function):
+    """From a sparse tensor to its values."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, support: _Support) -> Tensor:
+        ctx.support = support
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(a)
+        return _values(a, support).detach()
+
+    @staticmethod
+    def backward(ctx: Any, values: Tensor | None) -> tuple[Tensor | None, None]:
+        if values is None:
+            return None, None
+        (a,) = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _Assemble.apply(values, a.detach(), ctx.support), None
+        return _assemble(values, a, ctx.support), None
+
+
+class _Assemble(torch.autograd.Function):
+    """From values to a sparse tensor like `a`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, a: Tensor, support: _Support) -> Tensor:
+        ctx.support, ctx.by_columns = support, a.layout == torch.sparse_csc
+        return _assemble(values.detach(), a, support)
+
+    @staticmethod
+    def backward(ctx: Any, v: Tensor) -> tuple[Tensor, None, None]:
+        return _restrict(v.t() if ctx.by_columns else v, ctx.support.pattern), None, None
+
+
+def _assemble(values: Tensor, a: Tensor, support: _Support) -> Tensor:
+    values, indices = values.resolve_conj().contiguous(), _indices(a)
+    if a.layout != torch.sparse_coo:
+        return torch.sparse_compressed_tensor(
+            *indices, values, a.shape, layout=a.layout, device=a.device, check_invariants=False
+        )
+    if support.places is not None:
+        indices = (torch.stack([support.pattern.rows(), support.pattern.col]).long(),)
+    return torch.sparse_coo_tensor(
+        *indices, values, a.shape, device=a.device, is_coalesced=True, check_invariants=False
+    )
+
+
+def _restrict(v: Tensor, pattern: Pattern) -> Tensor:
+    """The entries of `v`, dense or by rows on any pattern, at the places of `pattern`."""
+    if v.layout == torch.strided:
+        return v[pattern.rows(), pattern.col]
+    support = _support(v)
+    values, other = _Values.apply(v, support), support.pattern
+    if equal(other.crow, pattern.crow) and equal(other.col, pattern.col):
+        return values
+    if not len(values):
+        return values.new_zeros(len(pattern.col))
+    wanted, given = (p.rows().long() * p.shape[1] + p.col for p in (pattern, other))
+    given, order = given.sort()
+    places = torch.searchsorted(given, wanted).clamp_max_(len(given) - 1)
+    return torch.where(given[places] == wanted, values[order[places]], 0)
