@@ -1,0 +1,204 @@
+"""The invariant subspace at one end of a spectrum."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from ..manifolds import GeneralizedStiefel, Manifold, Stiefel
+from ._inputs import (
+    Array,
+    Device,
+    Source,
+    as_array,
+    as_tensor,
+    entries_of,
+    hermitian,
+    label,
+    matrix_from,
+    product_with,
+    reads_files,
+    require_rank,
+    start,
+    with_fixed_signs,
+)
+from ._problem import Answer, Problem, precision
+from ._spectrum import Spectrum, factor
+
+_EPS = float(np.finfo(float).eps)
+
+
+@reads_files
+def eigenspace(
+    matrix: Source = None,
+    rank: int = 5,
+    which: Literal["largest", "smallest"] = "largest",
+    mass: Source = None,
+    mass_variable: str | None = None,
+    *,
+    dtype: torch.dtype = torch.float64,
+    device: Device = None,
+    **file: Any,
+) -> Problem:
+    """Find the eigenvectors at one end of a spectrum: maximize or minimize tr(XᴴAX).
+
+    The solution's columns are the eigenvectors, in the order of the eigenvalues in the result.
+
+    Args:
+        matrix: a symmetric or Hermitian A. Without one, the Laplacian of a 16 × 23 grid.
+        rank: the number of eigenvalues.
+        which: the end of the spectrum, by signed value.
+        mass: a positive definite B, to solve Ax = λBx with XᴴBX = I.
+        mass_variable: which array of a .mat or .npz file is the mass.
+    """
+    if which not in ("largest", "smallest"):
+        raise ValueError(f'which must be "largest" or "smallest", not {which!r}')
+    a = matrix_from(_example() if matrix is None else matrix, "matrix", file)
+    a = hermitian(a, label(matrix, "matrix"))
+    n = a.shape[0]
+    require_rank(rank, n, f"the size of {label(matrix, 'matrix')}")
+    b = None if mass is None else _mass(mass, n, {**file, "variable": mass_variable})
+    if np.iscomplexobj(a) or np.iscomplexobj(b):
+        a, dtype = a.astype(complex), dtype.to_complex()
+        b = None if b is None else b.astype(complex)
+    times = product_with(a, dtype, device)
+    manifold: Manifold = Stiefel() if b is None else GeneralizedStiefel(b)
+    x0 = start(manifold, n, rank, dtype=dtype, device=device or "cpu")
+
+    sign = -1 if which == "largest" else 1
+    pencil = _Pencil(sign * a, b, rank, dtype)
+    known = pencil.known
+
+    def answer(x: Tensor) -> Answer:
+        values, vectors = pencil.ritz(x)
+        solution = torch.from_numpy(with_fixed_signs(vectors)).to(dtype)
+        return Answer(solution, {"eigenvalues": (sign * values).tolist()}, picture="modes")
+
+    return Problem(
+        lambda x: (x.conj() * times(x)).real.sum(),
+        x0,
+        manifold,
+        maximize=which == "largest",
+        precondition=pencil.precondition,
+        scale=pencil.scale,
+        gtol=pencil.gtol,
+        curvature=2 * max(pencil.width, pencil.scale),
+        condition=pencil.condition(),
+        optimum=None if known is None else sign * float(known.sum()),
+        check=pencil.check,
+        answer=answer,
+        notices=pencil.notices(),
+    )
+
+
+class _Pencil:
+    """The `rank` smallest eigenvalues of (A, B): what it takes to find them, and to trust them."""
+
+    def __init__(self, a: Array, b: Array | None, rank: int, dtype: torch.dtype) -> None:
+        n = a.shape[0]
+        self.a, self.rank = a, rank
+        self.mass: Callable[[np.ndarray], np.ndarray] = (lambda x: x) if b is None else b.dot
+        self.plain = b is None
+        self.spectrum = spectrum = Spectrum(a, b, min(rank + 1, n))
+        self.known = None if spectrum.values is None else spectrum.values[:rank]
+        self.width = spectrum.top - spectrum.bottom
+        self.scale = max(_spread(a) if b is None else self.width / 4, _EPS * spectrum.radius) or 1.0
+        # A residual r moves an eigenvalue by at most ‖r‖, so the smallest one sets the tolerance.
+        eps = torch.finfo(dtype).eps
+        smallest = 0.0 if self.known is None else float(abs(self.known).min())
+        rounding = 10 * eps * spectrum.radius * math.sqrt(rank)
+        self.gtol = max(precision(dtype) * min(smallest, self.scale), rounding)
+        self.accuracy = 1e-7 if eps < 1e-10 else 1e-4
+        self.noise = 8 * _EPS * spectrum.radius  # in the reference values themselves
+
+    def ritz(self, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The best eigenvalues and eigenvectors in the span of `x`."""
+        v = as_array(x)
+        values, rotation = scipy.linalg.eigh(v.conj().T @ (self.a @ v), v.conj().T @ self.mass(v))
+        return values, v @ rotation
+
+    def condition(self) -> float:
+        """The spectrum's width over its gap at `rank`. A gap under the tolerance is no obstacle."""
+        values = self.spectrum.values
+        if values is None or not self.plain:
+            return math.inf
+        gaps = values[self.rank :] - values[: self.rank, None]
+        unseen = self.width if len(values) == self.a.shape[0] else 0.0
+        gap = float(np.min(gaps[gaps > self.gtol / 4], initial=math.inf))
+        if gap == math.inf:
+            return 1.0 if unseen or self.width <= self.gtol else math.inf
+        return max(self.width / gap, 1.0)
+
+    def precondition(self, x: Tensor, v: Tensor) -> Tensor:
+        """About the inverse of the Hessian V ↦ AV − BVΘ, with Θ = XᴴAX, outside the span of X.
+
+        Its eigenvalues λⱼ − θᵢ are taken for (λⱼ − σ)(top − θᵢ), up to a constant. The first factor
+        copes with a crowded end of the spectrum, and the second with θᵢ of very unlike sizes.
+        """
+        shift, solve = self.spectrum.inverse
+        basis, r = as_array(x), as_array(v)
+        image = self.mass(basis)
+        theta, q = np.linalg.eigh(basis.conj().T @ (self.a @ basis))
+        reach = self.spectrum.top - shift
+        weights = reach / np.maximum(self.spectrum.top - theta, 10 * self.noise)
+        inside = basis.conj().T @ r
+        w = solve(r - image @ inside) @ ((q * weights) @ q.conj().T)
+        w -= basis @ (image.conj().T @ w - inside / reach)
+        return torch.from_numpy(w).to(v)
+
+    def check(self, x: Tensor) -> str | None:
+        if self.known is None:
+            return None
+        # Ritz values are upper bounds, so only an excess is an error of ours.
+        errors = self.ritz(x)[0] - self.known
+        excess = errors - self.accuracy * abs(self.known) - self.noise
+        if excess.max() <= 0:
+            return None
+        k = int(excess.argmax())
+        return (
+            f"eigenvalue {k + 1}, of size {abs(self.known[k]):.1e}, is off by {errors[k]:.1e}"
+            + ('. Try dtype = "float64"' if self.accuracy > 1e-7 else "")
+        )
+
+    def notices(self) -> list[str]:
+        if self.known is None:
+            return ["no reference values were cheap to find: only the gradient will be checked"]
+        if (abs(self.known) < 1e3 * self.noise).any():
+            return [f"rounding limits every eigenvalue's accuracy to about ±{self.noise:.0e}"]
+        return []
+
+
+def _mass(source: Source, n: int, file: dict[str, Any]) -> Array:
+    name = label(source, "mass")
+    b = hermitian(matrix_from(source, "mass", file), name)
+    if b.shape[0] != n:
+        raise ValueError(f"{name} has size {b.shape[0]:,} and the matrix {n:,}: they must agree")
+    if factor(b) is None:
+        zeros = int((b.diagonal() == 0).sum())
+        cause = (
+            f"singular, with {zeros:,} zeros on its diagonal" if zeros else "singular or indefinite"
+        )
+        raise ValueError(
+            f"{name} is {cause}, and must be positive definite: condense the massless rows out, "
+            "or swap matrix and mass to find 1/λ"
+        )
+    return b
+
+
+def _spread(a: Array) -> float:
+    """The standard deviation of the eigenvalues of `a`."""
+    n = a.shape[0]
+    centred = a - a.diagonal().mean() * scipy.sparse.eye_array(n, format="csr")
+    return float(scipy.linalg.norm(entries_of(centred).ravel())) / math.sqrt(n)
+
+
+def _example() -> scipy.sparse.csr_array:
+    paths = (
+        scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(n, n)) for n in (16, 23)
+    )
+    return scipy.sparse.csr_array(scipy.sparse.kronsum(*paths))

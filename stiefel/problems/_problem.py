@@ -1,0 +1,156 @@
+"""What a problem is."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..manifolds import Manifold, Stiefel
+from ..penalties import L1, L21
+from ..solvers import Result, Status, minimize
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """What a point means to the person who posed the problem.
+
+    Args:
+        solution: the tensor to save, or tensors by name.
+        values: numbers, text and lists of them, for result.json and the summary.
+        tables: (column names, rows) by name. Each is saved as NAME.csv.
+        picture: how to draw the solution: "matrix", "modes", "density", "sphere", or, from the
+            table of that name, "loadings" or "sources".
+    """
+
+    solution: Tensor | Mapping[str, Tensor]
+    values: Mapping[str, Any] = field(default_factory=dict)
+    tables: Mapping[str, tuple[Sequence[str], Any]] = field(default_factory=dict)
+    picture: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """An objective on a manifold, and a point to start from.
+
+    Each function takes one argument for each tensor of `x0`.
+
+    Args:
+        objective: gives a real scalar tensor, without the penalty.
+        x0: a tensor or a tuple of them.
+        manifold: one manifold for all tensors, or a tuple that matches `x0`.
+        maximize: whether larger values are better.
+        penalty: an `L1` or `L21` term that adds to an objective to be minimized.
+        precondition: as for `minimize`.
+        smooth: false if the objective has kinks or draws random batches. Its gradient then never
+            vanishes, so an optimizer lowers its learning rate and takes all its steps.
+        scale: optimizers step on objective/scale, so that a learning rate suits data in any units.
+        gtol: the gradient norm that counts as converged.
+        curvature: a bound on the Hessian's norm, for lr = "auto". The default is an estimate.
+        condition: the Hessian's condition number at the solution, for the choice of momentum.
+        optimum: the best possible value, if it is known.
+        check: says why a point that passed `gtol` is not the solution, or gives None if it is.
+            The default compares its value with `optimum`.
+        answer: gives the `Answer` for a point. The default saves the point itself.
+        notices: lines to show before the run.
+    """
+
+    objective: Callable[..., Tensor]
+    x0: Tensor | tuple[Tensor, ...]
+    manifold: Manifold | tuple[Manifold, ...] = field(default_factory=Stiefel)
+    _: KW_ONLY
+    maximize: bool = False
+    penalty: L1 | L21 | None = None
+    precondition: Callable[..., Any] | None = None
+    smooth: bool = True
+    scale: float = 1.0
+    gtol: float | None = None
+    curvature: float | None = None
+    condition: float | None = None
+    optimum: float | None = None
+    check: Callable[..., str | None] | None = None
+    answer: Callable[..., Answer] | None = None
+    notices: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("x0", "manifold"):
+            if isinstance(getattr(self, name), list):
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+        if not callable(self.objective):
+            raise TypeError("Problem's first argument is the objective: a function of the point")
+        if not self._start or not all(isinstance(x, Tensor) for x in self._start):
+            raise TypeError("x0 must be a tensor or a tuple of tensors, such as Stiefel().random()")
+        if not all(isinstance(manifold, Manifold) for manifold in self._manifolds):
+            raise TypeError("manifold must be a manifold, such as Stiefel(), or a tuple of them")
+        if len(self._manifolds) != len(self._start):
+            raise ValueError(
+                f"x0 has {len(self._start)} tensors for {len(self._manifolds)} manifolds: "
+                "give one manifold a tensor"
+            )
+        if not 0 < self.scale < math.inf:
+            raise ValueError(f"scale must be positive and finite, not {self.scale}")
+        if self.maximize and self.penalty is not None:
+            raise ValueError("a penalty adds to an objective to minimize: negate the objective")
+
+    def solve(self, **options: Any) -> Result:
+        """Run `minimize` with these keyword `options`. The result's `fun` has the problem's sign.
+
+        A point that converged but fails `check` has stalled.
+        """
+        result = self._minimize(self._start, **options)
+        if result.success and (doubt := self._doubt(as_tuple(result.x), result.fun * self._sign)):
+            result = replace(result, status=Status.STALLED, message=doubt)
+        return replace(result, fun=result.fun * self._sign)
+
+    @property
+    def _start(self) -> tuple[Tensor, ...]:
+        return as_tuple(self.x0)
+
+    @property
+    def _manifolds(self) -> tuple[Manifold, ...]:
+        several = isinstance(self.manifold, tuple)
+        return as_tuple(self.manifold) * (1 if several else len(self._start))
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.maximize else 1
+
+    def _cost(self, *x: Tensor) -> Tensor:
+        """The smooth part of what is minimized."""
+        return -self.objective(*x) if self.maximize else self.objective(*x)
+
+    def _minimize(self, x: tuple[Tensor, ...], **options: Any) -> Result:
+        own: dict[str, Any] = {"penalty": self.penalty, "gtol": self.gtol}
+        if (
+            options.get("method") not in (None, "proximal")
+            and self.penalty
+            and not self.penalty.weight
+        ):
+            own["penalty"] = None
+        if options.get("method") not in ("bb", "proximal") and own["penalty"] is None:
+            own["precondition"] = self.precondition
+        if isinstance(self.x0, tuple):
+            return minimize(self._cost, x, self._manifolds, **{**own, **options})
+        return minimize(self._cost, x[0], self._manifolds[0], **{**own, **options})
+
+    def _doubt(self, x: tuple[Tensor, ...], value: float) -> str | None:
+        """Why `x`, where the objective is `value`, is known not to be the solution."""
+        if self.check is not None:
+            return self.check(*x)
+        if self.optimum is None:
+            return None
+        gap = (value - self.optimum) * self._sign
+        if gap <= 10 * precision(x[0].dtype) * max(abs(self.optimum), 1e-3 * self.scale):
+            return None
+        return f"the gradient is small, but the objective is {gap:.1e} from its known optimum"
+
+
+def precision(dtype: torch.dtype) -> float:
+    """The share of a gradient's usual size at which a run has converged."""
+    return 1e-8 if torch.finfo(dtype).eps < 1e-10 else 1e-5
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)

@@ -1,0 +1,206 @@
+"""The [optimizer] table: which method runs, and with what settings."""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from .. import optim
+from ..manifolds import Manifold
+from ..problems import Problem
+from ._config import Config
+from ._settings import Setting, bind, convert, settings_of, unknown
+
+Solver = Literal["bb", "cg", "lbfgs", "trust-region", "proximal"]
+SOLVERS: tuple[str, ...] = get_args(Solver)
+OPTIMIZERS: dict[str, Any] = {name: getattr(optim, name) for name in optim.__all__}
+
+# The share of lr that is left at the fraction t of the steps.
+_SCHEDULES = {
+    "constant": lambda t: 1.0,
+    "cosine": lambda t: (1 + math.cos(math.pi * t)) / 2,
+    "linear": lambda t: 1 - t,
+    "exponential": lambda t: 1e-6**t,
+}
+_HARD = 1e4  # the condition number past which momentum needs over about 4,000 steps
+
+_COMMON = {
+    "name": Setting(str, None),
+    "steps": Setting(int, 10_000),
+    "gtol": Setting(float, None),
+    "max_time": Setting(float, None),
+    "restarts": Setting(int, 0),
+}
+_OF_SOLVERS = {"precondition": Setting(bool, True)}
+_OF_OPTIMIZERS = {
+    "lr": Setting(float | Literal["auto"], "auto"),
+    "schedule": Setting(Literal["constant", "cosine", "linear", "exponential"], None),
+    "warmup": Setting(int, 0),
+    "fallback": Setting(Solver, None),
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    """An optimizer or solver, its limits, and its own `options`."""
+
+    name: str
+    steps: int
+    gtol: float | None
+    max_time: float | None
+    restarts: int
+    options: Mapping[str, Any]
+
+    def table(self) -> dict[str, Any]:
+        return {**{key: getattr(self, key) for key in _COMMON}, **self.options}
+
+    def optimizer(
+        self, x: Iterable[Tensor], manifolds: Iterable[Manifold]
+    ) -> torch.optim.Optimizer:
+        groups = [{"params": [part], "manifold": m} for part, m in zip(x, manifolds, strict=True)]
+        own = {key: value for key, value in self.options.items() if key not in _OF_OPTIMIZERS}
+        return OPTIMIZERS[self.name](groups, lr=self.options["lr"], **own)
+
+    def lr(self, step: int) -> float:
+        """The learning rate after `step` steps. It keeps no state, so a resumed run needs none."""
+        lr, warmup = self.options["lr"], self.options["warmup"]
+        if step < warmup:
+            return lr * (step + 1) / warmup
+        progress = min((step - warmup) / max(self.steps - warmup, 1), 1.0)
+        return lr * _SCHEDULES[self.options["schedule"]](progress)
+
+
+@cache
+def settings_for(name: str | None) -> dict[str, Setting]:
+    """The keys that [optimizer] takes for this method, or for the default solver."""
+    if name is None or name in SOLVERS:
+        return {**_COMMON, **_OF_SOLVERS}
+    if name not in OPTIMIZERS:
+        raise unknown("optimizer", name, [*OPTIMIZERS, *SOLVERS])
+    skip = ("params", "lr", "manifold", "maximize", "capturable")
+    return {**_COMMON, **_OF_OPTIMIZERS, **settings_of(OPTIMIZERS[name], skip)}
+
+
+def requested(config: Config) -> dict[str, Any]:
+    """The checked values that the config gives in [optimizer].
+
+    When --set or a sweep names the method, the file's settings hold as far as that method takes
+    them, and no fallback stands in for it.
+    """
+    given = config.table("optimizer")
+    name = convert(given["name"], str, "optimizer.name") if "name" in given else None
+    settings = settings_for(name)
+    anyones = {key for other in (*OPTIMIZERS, None) for key in settings_for(other)}
+    switched = name is not None and "optimizer.name" not in config.inherited
+    for key in list(given):
+        inherited = f"optimizer.{key}" in config.inherited
+        foreign = key in anyones and key not in settings
+        if switched and inherited and (foreign or key == "fallback"):
+            del given[key]
+        elif foreign:
+            takers = [other for other in (*OPTIMIZERS, *SOLVERS) if key in settings_for(other)]
+            raise ValueError(
+                f"optimizer.{key} is not a setting of {name or 'the default solver'}: leave it "
+                f"out, or set optimizer.name to one of {', '.join(takers)}"
+            )
+    values = bind(settings, given, "optimizer.")
+    for key in given:
+        if type(values[key]) in (int, float) and not 0 <= values[key] < math.inf:
+            raise ValueError(f"optimizer.{key} must be finite and at least 0, not {values[key]}")
+    return {key: values[key] for key in given}
+
+
+def resolve(given: dict[str, Any], problem: Problem) -> tuple[Method, list[str]]:
+    """The method with every choice made for `problem`, and notices of what was chosen."""
+    notices = []
+    name = given.get("name") or _default(problem)
+    if given.get("fallback") and (problem.condition or 0) > _HARD:
+        notices.append(
+            f"this problem is too badly conditioned for {name}, so {given['fallback']} runs "
+            f"instead (--set optimizer.name={name} insists)"
+        )
+        name = given["fallback"]
+    if name in SOLVERS:
+        _require_solvable(name, problem)
+    values = {key: given.get(key, default) for key, (_, default) in settings_for(name).items()}
+    values["name"] = name
+    values.pop("fallback", None)
+    if name in OPTIMIZERS:
+        chosen = _tuned(name, problem) if values["lr"] == "auto" else {"schedule": "constant"}
+        if "momentum" in given or "dampening" in given:
+            chosen.pop("nesterov", None)
+        values |= {key: value for key, value in chosen.items() if key == "lr" or key not in given}
+    common = {key: values.pop(key) for key in _COMMON}
+    return Method(**common, options=values), notices
+
+
+def _default(problem: Problem) -> str:
+    if not problem.smooth:
+        return "StiefelAdam"
+    return "lbfgs" if problem.penalty is None else "proximal"
+
+
+def _require_solvable(name: str, problem: Problem) -> None:
+    if not problem.smooth:
+        raise ValueError(
+            f"{name} needs a smooth objective, and this one has kinks or noise: set "
+            "optimizer.name to an optimizer, such as StiefelAdam"
+        )
+    if problem.penalty is not None and problem.penalty.weight and name != "proximal":
+        raise ValueError(
+            f"{name} can't handle this problem's penalty: set optimizer.name to proximal"
+        )
+
+
+def _tuned(name: str, problem: Problem) -> dict[str, Any]:
+    """What lr = "auto" stands for."""
+    settles = problem.smooth and not (problem.penalty and problem.penalty.weight)
+    if name.endswith("SGD"):
+        # Nesterov's constants, with half the step because the canonical metric doubles rotations.
+        lr = problem.scale / (2 * (problem.curvature or _curvature(problem)))
+        root = math.sqrt(2 * (problem.condition or 200))
+        momentum = min(max(1 - 2 / (root + 1), 0.5), 0.995)
+        schedule = "constant" if settles else "cosine"
+        return {
+            "lr": _round(lr),
+            "momentum": round(momentum, 4),
+            "nesterov": True,
+            "schedule": schedule,
+        }
+    # Adam moves each entry by about lr, and Muon turns a matrix by lr radians.
+    entry = min(float(x.abs().square().mean().sqrt()) or 1.0 for x in problem._start)
+    lr = 0.1 * (1 if name.endswith("Muon") else entry)
+    return {"lr": _round(lr), "schedule": "exponential" if settles else "cosine"}
+
+
+def _curvature(problem: Problem) -> float:
+    """A bound on the Riemannian Hessian at the start: the Euclidean one's norm plus the gradient's.
+
+    The first comes from power iteration on differences of gradients, which every objective has.
+    """
+
+    def gradient(x: Tensor) -> Tensor:
+        x = x.detach().requires_grad_()
+        parts = zip(x.split([p.numel() for p in start]), start, strict=True)
+        point = [(v if p.is_complex() else v.real).view(p.shape).to(p.dtype) for v, p in parts]
+        with torch.random.fork_rng():  # the same batch each time
+            return torch.autograd.grad(problem._cost(*point), x)[0]
+
+    start = problem._start
+    x = torch.cat([p.detach().flatten() for p in start])
+    reach = math.sqrt(torch.finfo(x.dtype).eps) * (float(x.norm()) or 1.0)
+    g = gradient(x)
+    v = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(0)).to(x)
+    for _ in range(20):
+        v = gradient(x + v * (reach / (float(v.norm()) or 1.0))) - g
+    return float(v.norm()) / reach + float(g.norm()) / (float(x.norm()) or math.inf) or 1.0
+
+
+def _round(lr: float) -> float:
+    """Two digits, so that the last bits of a measurement don't change the resolved config."""
+    return float(f"{lr:.1e}")

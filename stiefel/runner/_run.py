@@ -1,0 +1,239 @@
+"""One run: its starts, its records, and what it leaves in its folder."""
+
+import math
+import signal
+import threading
+import time
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from .. import __version__, io
+from ..problems import Answer
+from ..solvers import Status
+from . import _config, _folder, _report
+from ._checkpoint import Checkpoint
+from ._descent import End, Iterate, Origin, derived, descend
+from ._experiment import Experiment
+from ._settings import brief
+
+# What may differ when a run resumes.
+ADJUSTABLE = {
+    "checkpoint_seconds",
+    "device",
+    *(f"optimizer.{key}" for key in ("steps", "gtol", "max_time", "restarts")),
+}
+_UNFINISHED = (None, "interrupted", "failed", Status.MAX_TIME)
+
+
+class Stop:
+    """The signal that has asked the run to save its place and stop, or 0."""
+
+    number = 0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        def note(number: int, frame: object) -> None:
+            if self.number and number == signal.SIGINT:  # a second Ctrl-C doesn't wait
+                raise KeyboardInterrupt
+            self.number = number
+
+        main = threading.current_thread() is threading.main_thread()
+        before = {s: signal.signal(s, note) for s in (signal.SIGINT, signal.SIGTERM) if main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def run(experiment: Experiment, folder: Path, stop: Stop) -> dict[str, Any]:
+    """Run in a claimed folder, from its checkpoint if it has one. Returns the result."""
+    problem = experiment.problem
+    place = Checkpoint(problem._start, experiment.digests)
+    if _folder.holds_run(folder):
+        changed = changes(folder, experiment.config, ADJUSTABLE)
+        result = _folder.read_result(folder)
+        if (folder / "checkpoint.pt").exists():
+            place = Checkpoint.load(folder, problem._start)
+        for key, digest in place.digests.items():
+            if experiment.digests.get(key) != digest:
+                raise ValueError(
+                    f"the file of problem.{key} has changed since {folder} was saved: "
+                    "restore it, or start a new run"
+                )
+        if result.get("status") not in _UNFINISHED and not changed:
+            _report.note(f"{folder} has finished already")
+            return result
+        _report.note(f"resuming {folder} from step {place.earlier_steps + place.step:,}")
+    for notice in experiment.notices:
+        _report.note(notice)
+    _folder.begin(folder, _config.dumps(experiment.config), "metrics.csv")
+    recorder = _Recorder(experiment, folder, place, stop)
+    try:
+        with recorder.bar, stop.listening():
+            end = recorder.all_starts()
+        return _save(experiment, folder, end, recorder)
+    except Exception as error:
+        with suppress(OSError):
+            _folder.write_result(folder, failure(error))
+        raise
+
+
+def changes(folder: Path, config: Mapping[str, Any], adjustable: set[str]) -> bool:
+    """Whether `config` differs from the folder's. Raises if it does in a key not `adjustable`."""
+    old = _config.flatten(tomllib.loads(_config.read_text(folder / "config.toml")))
+    new = _config.flatten({"format": _config.FORMAT, **config})
+    differing = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    for key in differing:
+        if key not in adjustable:
+            was, now = (brief(side[key]) if key in side else "unset" for side in (old, new))
+            raise ValueError(
+                f"{key} is {was} in {folder} and {now} now: go on with "
+                f"`stiefel run {folder} --resume`, or start a new run"
+            )
+    return bool(differing)
+
+
+def failure(error: Exception) -> dict[str, Any]:
+    """The result of a run that raised."""
+    unknown = dict.fromkeys(("objective", "residual", "steps", "seconds"))
+    return {"status": "failed", "message": _report.one_line(error), **unknown}
+
+
+class _Recorder:
+    """Watches the iterates: metrics, the progress bar, checkpoints, and reasons to stop."""
+
+    def __init__(self, experiment: Experiment, folder: Path, place: Checkpoint, stop: Stop) -> None:
+        self.experiment, self.folder, self.place, self.stop = experiment, folder, place, stop
+        self.metrics = _folder.Metrics(folder, place.metrics_bytes)
+        self.recorded = bool(place.metrics_bytes)  # whether the next iterate has its row already
+        self.began = time.perf_counter()
+        self.earlier_seconds = place.seconds
+        self.due = self.began
+        self.state: Callable[[], dict[str, Any]] = dict
+        self.bar = tqdm(
+            desc=experiment.method.name,
+            total=experiment.method.steps,
+            initial=place.step,
+            unit="step",
+            leave=False,
+            disable=None,
+        )
+
+    def all_starts(self) -> End:
+        """The best end of any start. An interruption gives it that status."""
+        problem, method, place = self.experiment.problem, self.experiment.method, self.place
+        while True:
+            seed = derived(self.experiment.config["seed"], place.start)
+            origin = Origin(place.x, place.step, place.state)
+            last = descend(problem, method, origin, seed, self._watch)
+            best = last
+            if place.best is not None:
+                earlier = End(Iterate(**place.best["iterate"]), *place.best["outcome"])
+                best = min(earlier, last, key=_merit)
+            if last.status in _UNFINISHED or place.start >= method.restarts:
+                self._checkpoint()
+                return best._replace(status=last.status) if last.status in _UNFINISHED else best
+            place.best = {
+                "iterate": vars(best.iterate),
+                "outcome": (str(best.status), best.message),
+            }
+            place.start += 1
+            place.earlier_steps += place.step
+            generator = torch.Generator().manual_seed(seed)
+            place.x = tuple(
+                manifold.random(*x.shape, dtype=x.dtype, device=x.device, generator=generator)
+                for manifold, x in zip(problem._manifolds, place.x, strict=True)
+            )
+            place.step, place.state = 0, {}
+            self.bar.set_description_str(f"{method.name}, restart {place.start}", refresh=False)
+            self.bar.reset()
+
+    def _watch(self, now: Iterate, state: Callable[[], dict[str, Any]]) -> str | None:
+        place, clock = self.place, time.perf_counter()
+        place.x, place.step, self.state = now.x, now.step, state
+        place.seconds = self.earlier_seconds + clock - self.began
+        objective = now.cost * self.experiment.problem._sign
+        if not self.recorded:
+            step, seconds = place.earlier_steps + now.step, round(place.seconds, 6)
+            row = step, seconds, objective, now.grad_norm, now.residual, now.lr, place.start
+            self.metrics.append(row)
+        self.recorded = False
+        if not self.bar.disable:
+            self.bar.set_postfix_str(f"{objective:.10g}, gradient {now.grad_norm:.1e}", False)
+            self.bar.update(now.step - self.bar.n)
+        if clock >= self.due:
+            self._checkpoint()
+        if self.stop.number:
+            return "interrupted"
+        limit = self.experiment.method.max_time
+        return Status.MAX_TIME if limit is not None and clock - self.began >= limit else None
+
+    def _checkpoint(self) -> None:
+        place = self.place
+        place.metrics_bytes = self.metrics.save()
+        replace(place, x=tuple(x.detach() for x in place.x), state=self.state()).save(self.folder)
+        self.due = time.perf_counter() + self.experiment.config["checkpoint_seconds"]
+
+
+def _merit(end: End) -> float:
+    """The cost, less a rounding error if the descent converged."""
+    cost = end.iterate.cost
+    if end.status == Status.NON_FINITE or not math.isfinite(cost):
+        return math.inf
+    rounding = 100 * torch.finfo(end.iterate.x[0].dtype).eps * abs(cost)
+    return cost - rounding if end.status == Status.CONVERGED else cost
+
+
+def _save(experiment: Experiment, folder: Path, end: End, recorder: _Recorder) -> dict[str, Any]:
+    problem, now = experiment.problem, end.iterate
+    x = tuple(part.detach() for part in now.x)
+    answer = Answer(x[0] if len(x) == 1 else {f"x{k}": part for k, part in enumerate(x)})
+    if problem.answer is not None and end.status != Status.NON_FINITE:
+        torch.manual_seed(experiment.config["seed"])
+        answer = problem.answer(*x)
+    several = isinstance(answer.solution, Mapping)
+    path = folder / ("solution.npz" if several else "solution.npy")
+    with _folder.replacing(path) as partial, partial.open("wb") as file:
+        if isinstance(answer.solution, Mapping):
+            arrays: Any = {name: t.numpy(force=True) for name, t in answer.solution.items()}
+            np.savez(file, **arrays)
+        else:
+            np.save(file, answer.solution.numpy(force=True))
+    for name, (header, rows) in answer.tables.items():
+        if name in ("metrics", "sweep") or Path(name).name != name:
+            raise ValueError(f"an answer's table can't be called {name!r}: choose a plain new name")
+        io.write_table(folder / f"{name}.csv", header, rows)
+
+    objective = now.cost * problem._sign
+    result = {
+        "status": str(end.status),
+        "message": end.message,
+        "problem": experiment.config["problem"]["name"],
+        "optimizer": experiment.method.name,
+        "maximize": problem.maximize,
+        "objective": objective,
+        "optimum": problem.optimum,
+        "gap": None if problem.optimum is None else abs(objective - problem.optimum),
+        "grad_norm": now.grad_norm,
+        "residual": now.residual,
+        "steps": recorder.place.earlier_steps + recorder.place.step,
+        "seconds": recorder.place.seconds,
+        "notices": experiment.notices,
+        "tables": [f"{name}.csv" for name in answer.tables],
+        "picture": answer.picture,
+        "versions": {"stiefel": __version__, "torch": str(torch.__version__)},
+        "threads": torch.get_num_threads(),
+    }
+    for key in answer.values.keys() & {"format", *result}:
+        raise ValueError(f"an answer's value can't be called {key!r}: result.json has its own")
+    _folder.write_result(folder, {**result, **answer.values})
+    return _folder.read_result(folder)

@@ -1,0 +1,107 @@
+"""A grid of runs, each in a numbered folder, and their ranking."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from .. import io
+from . import _config, _folder, _report, _run
+from ._config import Config
+from ._experiment import Plan
+
+_MEASURES = ("status", "objective", "grad_norm", "residual", "steps", "seconds")
+
+
+class Sweep:
+    """The runs of a config's [sweep]. Raises at once if none of them could start."""
+
+    def __init__(self, config: Config) -> None:
+        self.keys = list(config.sweep)
+        self.runs: list[tuple[dict[str, Any], Plan | Exception]] = []
+        for point, member in config.grid():
+            try:
+                self.runs.append((point, Plan.of(member)))
+            except Exception as error:
+                self.runs.append((point, error))
+        errors = [plan for _, plan in self.runs if isinstance(plan, Exception)]
+        if len(errors) == len(self.runs):
+            raise errors[0]
+        self.config = self._resolved(config)
+
+    def run(self, folder: Path, stop: _run.Stop) -> dict[str, Any]:
+        """Run in a claimed folder, going on with whatever it holds. Returns the result."""
+        if _folder.holds_run(folder):
+            _run.changes(folder, self.config, _run.ADJUSTABLE)
+        _folder.begin(folder, _config.dumps(self.config), "sweep.csv")
+        rows = []
+        for number, (point, plan) in enumerate(self.runs, 1):
+            member = folder / f"{number:0{max(3, len(str(len(self.runs))))}}"
+            _report.note(f"run {number} of {len(self.runs)}: {_report.assignments(point)}")
+            result = _attempt(plan, member, stop)
+            measures = {key: result.get(key) for key in (*_MEASURES, "maximize", "message")}
+            rows.append({"run": member.name, "settings": point, **measures})
+            if stop.number:
+                break
+        rows = self._rank(folder, rows)
+        best = {key: rows[0][key] for key in _MEASURES}
+        if stop.number:
+            best["status"] = "interrupted"
+        _folder.write_result(folder, {**best, "best": rows[0]["run"], "runs": rows})
+        return _folder.read_result(folder)
+
+    def _rank(self, folder: Path, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        rows = sorted(rows, key=_standing)
+        header = ["rank", "run", *self.keys, *_MEASURES, "message"]
+        cells = (
+            [rank, int(row["run"]), *map(_cell, row["settings"].values())]
+            + [row[key] for key in (*_MEASURES, "message")]
+            for rank, row in enumerate(rows, 1)
+        )
+        io.write_table(folder / "sweep.csv", header, cells)
+        return rows
+
+    def _resolved(self, config: Config) -> dict[str, Any]:
+        """The sweep's config with absolute paths, so that it runs again from anywhere."""
+        fixed: dict[str, Any] = {}
+        axes = {key: [given.value for given in axis] for key, axis in config.sweep.items()}
+        for point, plan in self.runs:
+            if isinstance(plan, Plan):
+                for key, value in _config.flatten(_config.plain(plan.tables())).items():
+                    if key in axes:
+                        axes[key] = [value if v is point[key] else v for v in axes[key]]
+                    elif key in config.values or "." not in key:
+                        fixed.setdefault(key, value)
+        tables: dict[str, Any] = {}
+        for key, value in fixed.items():
+            table, _, name = key.rpartition(".")
+            (tables.setdefault(table, {}) if table else tables)[name] = value
+        return {**tables, "sweep": axes}
+
+
+def _attempt(plan: Plan | Exception, folder: Path, stop: _run.Stop) -> dict[str, Any]:
+    """A run's result. Its failure is a result too, but a disk that can't be written ends all."""
+    began = False
+    try:
+        if isinstance(plan, Exception):
+            raise plan
+        with plan.prepared() as experiment, _folder.claimed(folder):
+            began = True
+            return _run.run(experiment, folder, stop)
+    except Exception as error:
+        if began and isinstance(error, OSError) and error.errno:
+            raise
+        _report.note(f"run {int(folder.name)} failed: {_report.one_line(error)}")
+        return _run.failure(error)
+
+
+def _standing(row: dict[str, Any]) -> tuple[float, bool, int]:
+    """The best objective first. Of those that agree to 9 digits, the quickest to converge."""
+    if row["objective"] is None or row["status"] == "non_finite":
+        return math.inf, row["status"] == "failed", 0
+    cost = -row["objective"] if row["maximize"] else row["objective"]
+    return float(f"{cost:.8e}"), row["status"] != "converged", row["steps"]
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, default=str) if isinstance(value, bool | list | dict) else value
