@@ -1,5 +1,10 @@
-"""Layers with orthogonal or sparse weights."""
+"""Layers with orthogonal or sparse weights.
 
+Pickled models name the private modules here, so each layer must stay importable from its own.
+"""
+
+from ._orthogonal import OrthogonalConv2d, OrthogonalLinear
+from ._rnn import OrthogonalRNN
 from ._sparse_linear import SparseLinear
 
-__all__ = ["SparseLinear"]
+__all__ = ["OrthogonalConv2d", "OrthogonalLinear", "OrthogonalRNN", "SparseLinear"]
