@@ -1,11 +1,9 @@
 """Wen and Yin's curvilinear search."""
 
-import itertools
-
 from ._line_search import search
 from ._problem import Iterates, Problem
 from ._result import Status
-from ._space import dot
+from ._vectors import dot
 
 _MEMORY = 0.85
 
@@ -18,18 +16,21 @@ def bb(problem: Problem) -> Iterates:
     point = problem.evaluate(problem.x0)
     yield point
     t: float | None = None
+    grad = problem.space.vector(point.x, point.covector)
     mean, weight = point.fun, 1.0
-    for k in itertools.count():
-        step = search(problem, point, -point.grad, t, reference=max(mean, point.fun))
+    short = False
+    while True:
+        step = search(problem, point, -grad, t, reference=max(mean, point.fun))
         if isinstance(step, Status):
             return step
         old, point = point, step.point
         yield point
+        old_grad, grad = grad, problem.space.vector(point.x, point.covector)
         # With s = −t·grad and y the gradient's change: ⟨s, s⟩/⟨s, y⟩, then ⟨s, y⟩/⟨y, y⟩.
         ss = (step.t * old.grad_norm) ** 2
         sy = abs(step.t * (step.slope + old.grad_norm**2))
-        yy = dot(point.covector - old.covector, point.grad - old.grad) if k % 2 else 0.0
+        yy = dot(point.covector - old.covector, grad - old_grad) if short else 0.0
         t = None if sy == 0 else sy / yy if yy > 0 else ss / sy
         weight = _MEMORY * weight + 1
         mean += (point.fun - mean) / weight
-    raise AssertionError("unreachable")
+        short = not short

@@ -3,7 +3,7 @@
 from ._line_search import search
 from ._problem import Iterates, Problem
 from ._result import Status
-from ._space import dot
+from ._vectors import dot
 
 
 def cg(problem: Problem) -> Iterates:

@@ -9,6 +9,7 @@ does, so that no inner product costs more than one call.
 conversions of those methods, which on small problems cost more than the objective.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,9 +25,13 @@ from ..manifolds import (
     Sphere,
     Stiefel,
 )
-from ..manifolds.generalized_stiefel import _cholesky_qr, _tall
+from ._vectors import dot, norm
 
 Linear = Callable[[Tensor], Tensor]
+
+# (1 + e)^(−1/2) = Σ _SERIES[k]·eᵏ, which is used up to ‖e‖ = _SHORT.
+_SERIES = [math.comb(2 * k, k) / (-4) ** k for k in range(32)]
+_SHORT = 0.25
 
 
 class Constraint(NamedTuple):
@@ -47,6 +52,8 @@ class Geometry:
         self.eps = torch.finfo(like.dtype).eps
         # Whether the metric is the ambient one, in which vectors and covectors are the same.
         self.ambient = type(manifold).inner is Manifold.inner
+        # Whether it is at least close to that, so that a method may learn its own scaling instead.
+        self.isotropic = self.ambient
 
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return self.manifold.tangent(x, v)
@@ -63,8 +70,12 @@ class Geometry:
         """The tangent vector that the metric pairs with `covector`."""
         return covector if self.ambient else self.manifold.gradient(x, covector)
 
-    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
-        """The point along `v`, whose Frobenius norm is at most `length`."""
+    def gradient(self, x: Tensor, g: Tensor) -> tuple[Tensor, float]:
+        """The covector of `g`, and its norm in the metric."""
+        covector = self.cotangent(x, g)
+        return covector, abs(dot(covector, self.vector(x, covector))) ** 0.5
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
         return self.manifold.retract(x, v)
 
     def residual(self, x: Tensor) -> float:
@@ -76,11 +87,11 @@ class Geometry:
         That is the derivative of `cotangent` along a vector, with the Euclidean gradient held
         at `g` (Absil, Mahony and Trumpf, 2013). Here it is a central difference.
         """
-        reach = self.eps ** (1 / 3) * (float(x.norm()) or 1.0)
+        reach = self.eps ** (1 / 3) * (norm(x) or 1.0)
 
         def difference(v: Tensor) -> Tensor:
-            h = reach / (float(v.norm()) or 1.0)
-            ahead, behind = (self.cotangent(self.retract(x, v * t, reach), g) for t in (h, -h))
+            h = reach / (norm(v) or 1.0)
+            ahead, behind = (self.cotangent(self.retract(x, v * t), g) for t in (h, -h))
             return (ahead - behind) / (2 * h)
 
         return difference
@@ -95,7 +106,7 @@ class _StiefelGeometry(Geometry):
 
     def __init__(self, manifold: Stiefel, like: Tensor) -> None:
         super().__init__(manifold, like)
-        self.ambient = manifold.metric == "euclidean"
+        self.ambient, self.isotropic = manifold.metric == "euclidean", True
         self.wide = like.shape[-2] < like.shape[-1]
         self.eye = torch.eye(min(like.shape[-2:]), dtype=like.dtype, device=like.device)
 
@@ -125,16 +136,31 @@ class _StiefelGeometry(Geometry):
     def vector(self, x: Tensor, covector: Tensor) -> Tensor:
         return covector if self.ambient else self.add(covector, x, self.gram(covector, x), -1)
 
-    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
-        if length**4 > self.eps:
-            return self.manifold.retract(x, v)
-        # One Newton–Schulz step is the polar retraction to rounding, and so short a step
-        # leaves nothing to choose between retractions.
+    def gradient(self, x: Tensor, g: Tensor) -> tuple[Tensor, float]:
+        if self.ambient or not self.isotropic:
+            return super().gradient(x, g)
+        a = self.gram(x, g)
+        covector = self.add(g, x, a + a.mH, -0.5)
+        return covector, math.hypot(norm(covector), norm(a - a.mH) / 2)
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        """The manifold's retraction, or for a short step Z(ZᴴZ)^(−1/2) at Z = X + V as a series.
+
+        That takes two long products, corrects the drift of X too, and is as good as any other.
+        """
         z = x + v
-        return self.add(z, z, self.gram(z, z) - self.eye, -0.5)
+        e = self.gram(z, self.image(z)).sub_(self.eye)
+        size = norm(e)
+        if not size <= _SHORT:
+            return self.manifold.retract(x, v)
+        order = int(math.log(self.eps) / math.log(max(size, self.eps**0.75)))
+        f, factor = e, _SERIES[order]
+        for k in range(order - 1, 0, -1):
+            f, factor = add_product(e, e, f, factor / _SERIES[k]), _SERIES[k]
+        return self.add(z, z, f, factor)
 
     def residual(self, x: Tensor) -> float:
-        return float((self.gram(x, x) - self.eye).abs().max())
+        return torch.dist(self.gram(x, self.image(x)), self.eye, math.inf).item()
 
     def bending(self, x: Tensor, g: Tensor) -> Linear:
         multiplier = -sym(self.gram(x, g))
@@ -161,7 +187,7 @@ class _SphereGeometry(Geometry):
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return torch.addcmul(v, x, self.manifold._dot(x, v), value=-1)
 
-    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
         z = x + v
         return z * self.manifold._dot(z, z).rsqrt_()
 
@@ -172,12 +198,12 @@ class _SphereGeometry(Geometry):
         return self.manifold._dot(x, g).neg_().mul
 
     def constraint(self, x: Tensor) -> Constraint:
-        dot = self.manifold._dot
+        along = self.manifold._dot
         return Constraint(
-            apply=lambda v: dot(x, v),
+            apply=lambda v: along(x, v),
             normal=x.mul,
-            squared=lambda w: dot(x.abs().square(), w),
-            violation=lambda: (dot(x, x) - 1) / 2,
+            squared=lambda w: along(x.abs().square(), w),
+            violation=lambda: (along(x, x) - 1) / 2,
         )
 
 
@@ -210,14 +236,6 @@ class _GeneralizedGeometry(_StiefelGeometry):
 
     def vector(self, x: Tensor, covector: Tensor) -> Tensor:
         return self.manifold.gradient(x, covector)
-
-    def retract(self, x: Tensor, v: Tensor, length: float) -> Tensor:
-        y = _cholesky_qr(self.b, _tall(x + v))
-        y = (y.mH if self.wide else y).resolve_conj().contiguous()
-        return y if self.residual(y) <= 64 * self.eps else self.manifold.retract(x, v)
-
-    def residual(self, x: Tensor) -> float:
-        return float((self.gram(x, self.image(x)) - self.eye).abs().max())
 
     def bending(self, x: Tensor, g: Tensor) -> Linear:
         term = super().bending(x, g)

@@ -6,68 +6,100 @@ from torch import Tensor
 from ._line_search import search
 from ._problem import Iterates, Point, Problem
 from ._result import Status
-from ._space import dot
+from ._vectors import dot
 
 _PAIRS = 10
 
 
-class _Memory:
-    """The last steps S and gradient changes Y, as rows in a ring.
+def lbfgs(problem: Problem) -> Iterates:
+    """L-BFGS on pairs that stay in the ambient space, with only the direction projected.
 
-    With R the triangle of sᵢ·yⱼ in which pair i is no newer than pair j, and D its diagonal, the
-    two loops of L-BFGS are six matrix-vector products (Byrd, Nocedal and Schnabel, 1994):
+    Transporting every pair would cost more than all the rest, and saves no iterations.
+    """
+    point = problem.evaluate(problem.x0)
+    yield point
+    learn = problem.objective.precondition is None and problem.space.isotropic
+    memory = None
+    while True:
+        if memory is None:
+            direction, t = -problem.precondition(point, point.covector), None
+        else:
+            direction, t = problem.space.tangent(point.x, memory.descent(point)), 1.0
+        step = search(problem, point, direction, t, flatness=0.9)
+        if isinstance(step, Status):
+            if memory is None:
+                return step
+            memory = None
+            continue
+        change, point = step.point.covector - point.covector, step.point
+        yield point
+        if (curvature := dot(direction, change)) > 0:
+            memory = memory or _Memory(change, _Diagonal(change) if learn else _Scaled(problem))
+            unit = (step.t * curvature) ** -0.5
+            memory.add(point, direction * (step.t * unit), change.mul_(unit))
 
-        α = R⁻¹Sg,    r = H₀(g − Yᵀα),    Hg = r + SᵀR⁻ᵀ(Dα − Yr).
+
+class _Diagonal:
+    """H₀ = diag(b)⁻¹, where b follows the diagonal of the BFGS update of diag(b).
+
+    This learns what Jacobi's preconditioner knows (Gilbert and Lemaréchal, 1989).
     """
 
     def __init__(self, like: Tensor) -> None:
+        self.b = torch.ones_like(like)
+
+    def update(self, point: Point, s: Tensor, y: Tensor) -> None:
+        b = self.b.mul_(dot(y, y / self.b))
+        bs = b * s
+        # With all of the last term, rounding could take an entry to zero or below.
+        b.addcmul_(y, y).addcmul_(bs, bs, value=-0.999 / (dot(s, bs) or 1.0))
+
+    def __call__(self, point: Point, q: Tensor) -> Tensor:
+        return q / self.b
+
+
+class _Scaled:
+    """H₀ = γP for the preconditioner or metric P, with the γ that makes y·H₀y = s·y."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.gamma = problem, 1.0
+
+    def update(self, point: Point, s: Tensor, y: Tensor) -> None:
+        self.gamma /= dot(y, self(point, y)) or 1.0
+
+    def __call__(self, point: Point, q: Tensor) -> Tensor:
+        problem = self.problem
+        return problem.precondition(point, problem.space.cotangent(point.x, q)) * self.gamma
+
+
+class _Memory:
+    """The last steps S and gradient changes Y, as the rows of two rings, scaled to sᵢ·yᵢ = 1.
+
+    With R the triangle of the sᵢ·yⱼ in which pair i is no newer than pair j, the two loops of
+    L-BFGS are six matrix-vector products (Byrd, Nocedal and Schnabel, 1994):
+
+        α = R⁻¹Sg,    r = H₀(g − Yᵀα),    Hg = r + SᵀR⁻ᵀ(α − Yr).
+    """
+
+    def __init__(self, like: Tensor, initial: _Diagonal | _Scaled) -> None:
         self.s, self.y = like.new_zeros(2, _PAIRS, len(like))
         self.r_inverse = like.new_zeros(_PAIRS, _PAIRS)
-        self.d = like.new_zeros(_PAIRS)
+        self.eye = torch.eye(_PAIRS, dtype=like.dtype, device=like.device).unbind()
+        self.initial = initial
         self.count = 0
-        self.gamma = 1.0
 
-    def add(self, s: Tensor, y: Tensor, sy: float) -> None:
+    def add(self, point: Point, s: Tensor, y: Tensor) -> None:
         i = self.count % _PAIRS
         self.count += 1
-        self.s[i], self.y[i], self.d[i] = s, y, sy
-        # Dropping the oldest pair drops its row and column from R⁻¹ as it does from R.
-        self.r_inverse[i] = 0
-        self.r_inverse[:, i] = 0
-        self.r_inverse[:, i] = self.r_inverse.mv(self.s.mv(y)) / -sy
-        self.r_inverse[i, i] = 1 / sy
+        self.s[i], self.y[i] = s, y
+        # Dropping the oldest pair drops its row from R⁻¹, and its column is zero already.
+        self.r_inverse[i].zero_()
+        self.r_inverse[:, i] = self.eye[i].addmv(self.r_inverse, self.s.mv(y), alpha=-1)
+        self.initial.update(point, s, y)
 
-    def direction(self, problem: Problem, point: Point) -> Tensor:
-        g = point.covector
-        alpha = self.r_inverse.mv(self.s.mv(g))
-        q = problem.space.cotangent(point.x, torch.addmv(g, self.y.T, alpha, alpha=-1))
-        r = problem.precondition(point, q) * self.gamma
-        beta = self.r_inverse.T.mv(torch.addmv(self.d * alpha, self.y, r, alpha=-1))
-        return problem.space.tangent(point.x, torch.addmv(r, self.s.T, beta, beta=-1, alpha=-1))
-
-
-def lbfgs(problem: Problem) -> Iterates:
-    """L-BFGS in the ambient space, with the direction projected on the tangent space."""
-    point = problem.evaluate(problem.x0)
-    yield point
-    memory = _Memory(point.covector)
-    while True:
-        if memory.count:
-            direction = memory.direction(problem, point)
-        else:
-            direction = -problem.precondition(point, point.covector)
-        step = search(problem, point, direction, 1.0 if memory.count else None, flatness=0.9)
-        if isinstance(step, Status):
-            if not memory.count:
-                return step
-            memory = _Memory(point.covector)
-            continue
-        old, point = point, step.point
-        yield point
-        s, y = direction * step.t, point.covector - old.covector
-        sy = dot(s, y)
-        if sy > 0:
-            memory.add(s, y, sy)
-            memory.gamma = sy / dot(
-                y, problem.precondition(point, problem.space.cotangent(point.x, y))
-            )
+    def descent(self, point: Point) -> Tensor:
+        """−Hg."""
+        alpha = self.r_inverse.mv(self.s.mv(point.covector))
+        r = self.initial(point, point.covector.addmv(self.y.T, alpha, alpha=-1))
+        beta = self.r_inverse.T.mv(alpha.addmv_(self.y, r, alpha=-1))
+        return r.addmv_(self.s.T, beta, beta=-1, alpha=-1)

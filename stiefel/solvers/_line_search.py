@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._problem import Point, Problem
 from ._result import Status
-from ._space import dot, norm
+from ._vectors import dot, norm
 
 _DECREASE = 1e-4
 _TRIALS = 60
@@ -51,7 +51,7 @@ def search(
     low, high = Step(0.0, start, slope), None
     failure = Status.STALLED
     for _ in range(_TRIALS):
-        point = problem.move(start, direction * t, t * length)
+        point = problem.move(start, direction if t == 1 else direction * t)
         trial = Step(t, point, dot(point.covector, direction))
         if not point.finite:
             high, failure = trial, Status.NON_FINITE

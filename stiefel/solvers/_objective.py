@@ -1,6 +1,7 @@
 """The user's functions and starting point, in the user's own form: tensors, arrays or tuples."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,7 +88,7 @@ class Objective:
         with torch.enable_grad():
             value = self.fun(tuple(leaves) if self.several else leaves[0])
             number = self._number(value)
-            if not np.isfinite(number):  # such as a constant inf outside the objective's domain
+            if not math.isfinite(number):  # such as a constant inf outside the objective's domain
                 return number, [torch.full_like(a, torch.nan) for a in x], None
             grads = self._differentiate(value, leaves, graph)
         if not graph:
@@ -107,7 +108,7 @@ class Objective:
                     raise TypeError("with jac=True, fun must return the pair (value, gradient)")
                 return self._number(value[0]), self._vectors(value[1], "fun")
             number = self._number(value)
-            if not np.isfinite(number):
+            if not math.isfinite(number):
                 return number, [torch.full_like(a, torch.nan) for a in x]
             return number, self._vectors(self.jac(self.export(x)), "jac")
 

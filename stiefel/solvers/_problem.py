@@ -11,18 +11,18 @@ from torch import Tensor
 from ._geometry import Linear
 from ._objective import Objective, Product
 from ._result import Status
-from ._space import Parts, Space, dot, norm
+from ._space import Parts, Space
+from ._vectors import dot, norm
 
 
 @dataclass(slots=True)
 class Point:
-    """A point with its value and its Euclidean gradient, covector and Riemannian gradient."""
+    """A point with its value and its Euclidean gradient, and that gradient's covector and norm."""
 
     x: Parts
     fun: float
     egrad: Tensor
     covector: Tensor
-    grad: Tensor
     grad_norm: float
     product: Product | None = None
 
@@ -58,20 +58,17 @@ class Problem:
 
     def evaluate(self, x: Parts, graph: bool = False) -> Point:
         value, grads, product = self.objective.evaluate(x, graph)
-        egrad = self.space.flatten(grads)
-        covector = self.space.cotangent(x, egrad)
-        grad = self.space.vector(x, covector)
-        return Point(x, value, egrad, covector, grad, abs(dot(covector, grad)) ** 0.5, product)
+        return Point(x, value, self.space.flatten(grads), *self.space.gradient(x, grads), product)
 
-    def move(self, point: Point, step: Tensor, length: float, graph: bool = False) -> Point:
-        """The point along the tangent vector `step` of Frobenius norm `length`."""
-        return self.evaluate(self.space.retract(point.x, step, length), graph)
+    def move(self, point: Point, step: Tensor, graph: bool = False) -> Point:
+        """The point along the tangent vector `step`."""
+        return self.evaluate(self.space.retract(point.x, step), graph)
 
     def precondition(self, point: Point, covector: Tensor) -> Tensor:
         """The tangent vector for a covector: by the user's preconditioner, or by the metric."""
         space = self.space
         if self.objective.precondition is None:
-            return point.grad if covector is point.covector else space.vector(point.x, covector)
+            return space.vector(point.x, covector)
         parts = self.objective.call("precondition", point.x, space.split(covector))
         vector = space.tangent(point.x, space.flatten(parts))
         if not dot(covector, vector) > 0 and 0 < norm(covector) < math.inf:
@@ -133,7 +130,7 @@ class Problem:
         if length == 0:
             return v
         reach = math.sqrt(self.objective.eps) * (norm(self.space.flatten(point.x)) or self.size)
-        ahead = self.move(point, v * (reach / length), reach)
+        ahead = self.move(point, v * (reach / length))
         return self.space.cotangent(point.x, ahead.covector - point.covector) * (length / reach)
 
 

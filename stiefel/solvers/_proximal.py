@@ -15,8 +15,9 @@ from ._line_search import BLUR
 from ._objective import Objective
 from ._problem import Iterates, Point, Problem
 from ._result import Status
-from ._space import Parts, Space, dot, norm
+from ._space import Parts, Space
 from ._subproblem import restore, tangent_prox
+from ._vectors import dot, norm
 
 _WINDOW = 10  # a step must fall below the highest of so many past values
 
@@ -85,7 +86,7 @@ class PenalizedProblem(Problem):
                 self.space.factors, self.penalties, point.x, ends, strict=True
             ):
                 if h is None:
-                    parts.append(factor.retract(x, y - x, math.inf))
+                    parts.append(factor.retract(x, y - x))
                 else:
                     parts.append(y if factor.manifold._flat else restore(factor, h, y))
             if self.space.residual(parts) <= allowed:
@@ -116,9 +117,7 @@ def proximal(problem: PenalizedProblem) -> Iterates:
         x = space.flatten(point.x)
         y, z = map(space.flatten, problem.aim(point, t))
         length = norm(y - x)
-        yield _AimedPoint(
-            point.x, point.fun, point.egrad, point.covector, point.grad, length / t, t=t
-        )
+        yield _AimedPoint(point.x, point.fun, point.egrad, point.covector, length / t, t=t)
 
         trial = _backtrack(problem, point, space.tangent(point.x, y - x), t, max(values))
         if isinstance(trial, Status):
@@ -142,7 +141,7 @@ def _backtrack(
     failure = Status.STALLED
     share = 1.0 if length <= problem.longest else problem.longest / length
     while share * length > problem.objective.eps**2 * problem.size:
-        trial = problem.move(point, step * share, length * share)
+        trial = problem.move(point, step * share)
         if not trial.finite:
             failure = Status.NON_FINITE
         elif trial.fun <= reference + BLUR * problem.noise - 1e-4 * share * length**2 / t:

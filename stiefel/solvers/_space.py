@@ -6,21 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._precision import double
 from ..manifolds import Manifold
 from ._geometry import Linear, geometry
 
 Parts = Sequence[Tensor]
-
-
-def dot(u: Tensor, v: Tensor) -> float:
-    """u·v, also where it is beyond the range of single precision."""
-    value = u.dot(v).item()
-    return value if 1e-28 < abs(value) < 1e36 else double(u).dot(double(v)).item()
-
-
-def norm(v: Tensor) -> float:
-    return math.sqrt(dot(v, v))
 
 
 class Space:
@@ -30,6 +19,7 @@ class Space:
         self.manifolds = manifolds
         self.factors = [geometry(m, x) for m, x in zip(manifolds, parts, strict=True)]
         self.ambient = all(factor.ambient for factor in self.factors)
+        self.isotropic = all(factor.isotropic for factor in self.factors)
         self.bounded = all(m._fixed_norm for m in manifolds)
         self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in parts]
         self.sizes = [math.prod(shape) for shape in self.shapes]
@@ -58,13 +48,20 @@ class Space:
     def cotangent(self, x: Parts, g: Tensor) -> Tensor:
         return self.flatten([f.cotangent(a, b) for f, a, b in self._zip(x, g)])
 
+    def gradient(self, x: Parts, g: Parts) -> tuple[Tensor, float]:
+        """The covector of the Euclidean gradient `g`, and its norm in the metric."""
+        covectors, norms = zip(
+            *[f.gradient(a, b) for f, a, b in zip(self.factors, x, g, strict=True)], strict=True
+        )
+        return self.flatten(covectors), math.hypot(*norms)
+
     def vector(self, x: Parts, covector: Tensor) -> Tensor:
         if self.ambient:
             return covector
         return self.flatten([f.vector(a, b) for f, a, b in self._zip(x, covector)])
 
-    def retract(self, x: Parts, v: Tensor, length: float) -> Parts:
-        return [f.retract(a, b, length) for f, a, b in self._zip(x, v)]
+    def retract(self, x: Parts, v: Tensor) -> Parts:
+        return [f.retract(a, b) for f, a, b in self._zip(x, v)]
 
     def residual(self, x: Parts) -> float:
         return max(f.residual(a) for f, a in zip(self.factors, x, strict=True))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..penalties import _Penalty
 from ._geometry import Constraint, Geometry, Linear
+from ._vectors import dot, norm
 
 _NEWTON_STEPS = 50
 
@@ -34,13 +35,13 @@ def tangent_prox(
 
     scaled = (constraint.apply(g) / constraint.gain if multiplier is None else multiplier) * t
     z, y, error = solve(scaled)
-    rounding = torch.finfo(x.dtype).eps * _norm(constraint.squared(base.abs().square()).sqrt())
+    rounding = torch.finfo(x.dtype).eps * norm(constraint.squared(base.abs().square()).sqrt())
     # The retraction undoes a violation at the price of the penalty's slope, and the step gains
     # only ‖V‖²/2t.
     price = 20 * t * penalty.weight * math.sqrt(x.numel() / constraint.gain)
     damping = 1.0
     for _ in range(_NEWTON_STEPS):
-        size, length = _norm(error), _norm(y - x)
+        size, length = norm(error), norm(y - x)
         enough = max(
             4 * rounding, length**2 / max(price, 100 * length / constraint.gain**0.5, 1e-300)
         )
@@ -49,10 +50,10 @@ def tangent_prox(
         derivative, diagonal = penalty._prox_derivative(z, t)
         shift = damping * min(0.1, size)
         direction = _least_change(constraint, derivative, diagonal, error, shift, enough)
-        slope, s = _dot(error, direction), 1.0
+        slope, s = dot(error, direction), 1.0
         for _ in range(30):
             trial = solve(scaled + s * direction)
-            ahead = _dot(trial[2], direction)
+            ahead = dot(trial[2], direction)
             if not ahead > -0.1 * slope:
                 break
             s *= max(0.1, slope / (slope - ahead))
@@ -71,7 +72,7 @@ def restore(geometry: Geometry, penalty: _Penalty, y: Tensor) -> Tensor:
         constraint = geometry.constraint(y)
         assert constraint is not None
         error = constraint.violation()
-        size = _norm(error)
+        size = norm(error)
         if not eps < size < 0.9 * last:
             break
         support, last = (y != 0).to(y.dtype.to_real()), size
@@ -91,28 +92,20 @@ def _least_change(
     """The Λ with (A·weigh·A* + shift)Λ = −error, by conjugate gradients with Jacobi's scaling."""
     shift = max(shift, torch.finfo(error.dtype).eps) * constraint.gain
     scales = constraint.squared(diagonal) + shift
-    enough = max(enough / 2, 1e-3 * _norm(error))
+    enough = max(enough / 2, 1e-3 * norm(error))
     solution, residual = torch.zeros_like(error), -error
     direction = residual / scales
-    rz = _dot(residual, direction)
+    rz = dot(residual, direction)
     for _ in range(100):
         image = constraint.apply(weigh(constraint.normal(direction))).add_(direction, alpha=shift)
-        curvature = _dot(direction, image)
+        curvature = dot(direction, image)
         if not curvature > 0:
             break
         solution.add_(direction, alpha=rz / curvature)
         residual.sub_(image, alpha=rz / curvature)
-        if _norm(residual) <= enough:
+        if norm(residual) <= enough:
             break
         z = residual / scales
-        rz, previous = _dot(residual, z), rz
+        rz, previous = dot(residual, z), rz
         direction = z.add_(direction, alpha=rz / previous)
     return solution
-
-
-def _dot(a: Tensor, b: Tensor) -> float:
-    return torch.vdot(a.reshape(-1), b.reshape(-1)).item().real
-
-
-def _norm(a: Tensor) -> float:
-    return torch.linalg.vector_norm(a).item()

@@ -9,7 +9,7 @@ from torch import Tensor
 from ._line_search import BLUR
 from ._problem import Iterates, Point, Problem
 from ._result import Status
-from ._space import dot, norm
+from ._vectors import dot, norm
 
 
 class _Proposal(NamedTuple):
@@ -39,7 +39,7 @@ def trust_region(problem: Problem) -> Iterates:
             return Status.NON_FINITE
         if length <= problem.objective.eps**2 * problem.size or proposal.decrease <= 0:
             return failure
-        trial = problem.move(point, proposal.step, length, graph)
+        trial = problem.move(point, proposal.step, graph)
         decrease = point.fun - trial.fun
         if max(abs(decrease), proposal.decrease) <= BLUR * problem.noise:
             # Rounding hides the change of the value, which the trapezoid rule still gives.

@@ -1,0 +1,22 @@
+"""Inner products as Python numbers."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._precision import double
+
+
+def dot(u: Tensor, v: Tensor) -> float:
+    """Re⟨u, v⟩, also where it is beyond the range of single precision."""
+    if u.ndim != 1:
+        u, v = u.reshape(-1), v.reshape(-1)
+    value = torch.vdot(u, v).item().real
+    return value if 1e-28 < abs(value) < 1e36 else torch.vdot(double(u), double(v)).item().real
+
+
+def norm(v: Tensor) -> float:
+    """The Frobenius norm."""
+    v = v if v.ndim == 1 else v.reshape(-1)
+    return math.sqrt(dot(v, v))
