@@ -13,15 +13,16 @@ TEXT = math.inf
 INFINITE = -math.inf
 
 _NOT_AVAILABLE = re.compile(
-    r"|[-–—?.]|--|\.\.|n/?a|n\.a\.|<na>|-?nan|null|none|nil|missing|\\n|#[a-z/0]+[!?]|#n/a|#nv|###+",
+    r"|[-?.]|--|\.\.|n/?a|n\.a\.|<na>|-?nan|null|none|nil|missing|\\n|#[a-z/0]+[!?]|#n/a|#nv|###+",
     re.IGNORECASE,
 )
+_VARIANTS = str.maketrans("−–—－＋．’", "----+.'")
 _OTHER = {".": ",", ",": "."}
-_THOUSANDS = {".": ",'’\xa0\u202f\u2009", ",": ".'’\xa0\u202f\u2009 "}
+_THOUSANDS = {".": ",'\xa0\u202f\u2009", ",": ".'\xa0\u202f\u2009 "}
 _SPELLED = {
     mark: re.compile(
-        rf"(?P<sign>[-+−–]?)(?P<whole>\d*|[1-9]\d{{0,2}}(?:[{_THOUSANDS[mark]}]\d{{3}})+)"
-        rf"(?:[{mark}](?P<fraction>\d+))?(?:(?:[eE]|[dD](?=[-+]))(?P<exponent>[-+−]?\d+))?"
+        rf"(?P<sign>[-+]?)(?P<whole>\d*|[1-9]\d{{0,2}}(?:[{_THOUSANDS[mark]}]\d{{3}})+)"
+        rf"(?:[{mark}](?P<fraction>\d+))?(?:(?:[eE]|[dD](?=[-+]))(?P<exponent>[-+]?\d+))?"
     )
     for mark in _OTHER
 }
@@ -40,18 +41,17 @@ def value(cell: str, decimal: str) -> float:
 
 @lru_cache(maxsize=1024)  # labels repeat
 def _spelled(cell: str, decimal: str) -> float:
-    cell = cell.strip().strip("\0\u200b")
+    cell = cell.strip().strip("\0\u200b").translate(_VARIANTS)
     if _NOT_AVAILABLE.fullmatch(cell):
         return MISSING
     match = _SPELLED[decimal].fullmatch(cell)
     if not match or not (match["whole"] or match["fraction"]):
         return TEXT
     whole = re.sub(r"\D", "", match["whole"])
-    exponent = (match["exponent"] or "0").replace("−", "-")
-    number = float(f"0{whole}.{match['fraction'] or 0}e{exponent}")
+    number = float(f"0{whole}.{match['fraction'] or 0}e{match['exponent'] or 0}")
     if number == TEXT:
         return INFINITE
-    return number if match["sign"] in ("", "+") else -number
+    return -number if match["sign"] == "-" else number
 
 
 def is_number(cell: str) -> bool:

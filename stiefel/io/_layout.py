@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from ._cells import is_number, is_text, is_whole
 from ._rows import Row, body
 from ._source import quoted
 
+_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|\.\.\.1")  # what pandas and readr call an unnamed column
 _ASK_HEADER = "may be column names or data: set header=true or header=false"
 
 
@@ -17,7 +18,8 @@ class Layout:
     filled: int  # the same, without the empty cells that trailing delimiters leave
     start: int = 0  # the line of the first data row
     names: list[str] | None = None
-    unnamed_index: bool = False  # whether the header marks the first column as row labels
+    index: int = 0  # how many leading columns the header marks as row labels
+    title: Row | None = None  # the last row skipped above a table without names
     notices: list[str] = field(default_factory=list)
 
 
@@ -47,6 +49,8 @@ def find_layout(rows: list[Row], header: bool | None, index: bool | None) -> Lay
     chosen = max(labels, key=lambda i: len(set(map(str.strip, rows[i][1])) - {""}), default=None)
     if chosen is not None and not _take_names(rows[chosen], rows[first:], layout, index):
         chosen = None
+    if chosen is None and header is None and first:
+        layout.title = rows[first - 1]
     if skipped := [row for i, row in enumerate(rows[:first]) if i != chosen]:
         line, cells = skipped[0]
         more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
@@ -116,7 +120,11 @@ def _is_header(rows: list[Row], numeric: list[int], layout: Layout) -> bool:
     if any(map(is_text, over)):
         if sum(map(is_text, over)) > len(over) / 2:
             return True
-        raise ValueError(doubt)
+        word = quoted(next(filter(is_text, over)))
+        raise ValueError(
+            f"line {line} has {word} among numbers: correct it, or set header=true if the line "
+            "names the columns"
+        )
     if not _step(over):
         return False
     # Evenly spaced integers: pandas' default names, years, wavelengths, or just data.
@@ -150,10 +158,11 @@ def _take_names(row: Row, below: list[Row], layout: Layout, index: bool | None) 
         cells = ["", *cells]
     names = [_name(cell) for cell in cells[: layout.width]]
     layout.names = names + [""] * (layout.width - len(names))
-    layout.unnamed_index = layout.filled > 1 and (
-        names[0] in ("", "Unnamed: 0", "...1")
-        or (names[0].lower() in ("index", "level_0", "rownames") and counts_rows(firsts))
-    )
+    # Each round through read_csv and to_csv adds an index and names the last one.
+    leading = [names[0] or "...1", *names[1:]][: layout.filled - 1]
+    layout.index = len(list(takewhile(_INDEX.fullmatch, leading)))
+    if names[0].lower() in ("index", "level_0", "rownames") and counts_rows(firsts):
+        layout.index = int(layout.filled > 1)
     return True
 
 

@@ -65,10 +65,12 @@ def sample(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def body(rows: Iterable[Row]) -> list[list[str]]:
-    """The rows with numbers that have the commonest length, or on a tie the longest."""
+    """The rows with numbers that have the commonest length, or on a tie the most numbers."""
     numeric = [cells for _, cells in rows if any(map(is_number, cells))]
     counts = Counter(map(len, numeric))
-    width = max(counts, key=lambda length: (counts[length], length), default=0)
+    most = max(counts.values(), default=0)
+    tied = {len(cells): cells for cells in numeric if counts[len(cells)] == most}
+    width = max(tied, key=lambda length: sum(map(is_number, tied[length])), default=0)
     return [cells for cells in numeric if len(cells) == width]
 
 
@@ -86,17 +88,21 @@ def find_delimiter(text: Text, given: str | None, decimal: str | None, skip: int
     if decimal == "," and '"' not in start:
         scores.pop(",", None)
     best = max(scores, key=scores.__getitem__, default=",")
-    score = scores.get(best, 0)
-    # Spaces also stand inside labels such as "Sample 12", so they never outbid a tab or semicolon.
-    if (best == "," or not score) and _score(text, " ", skip) > score:
+    digits, count = scores.get(best, (0, 0))
+    spaced_digits, spaced_count = _score(text, " ", skip)
+    # Spaces also stand inside labels such as "Sample 12", so more digits alone don't outbid a tab.
+    mixed = best == "\t" and spaced_count > count
+    if spaced_digits > digits and (best == "," or not digits or mixed):
         return " "
-    return best if score else "\t"  # one column
+    return best if digits else "\t"  # one column
 
 
-def _score(text: Text, delimiter: str, skip: int) -> int:
+def _score(text: Text, delimiter: str, skip: int) -> tuple[int, int]:
+    """How many digits fall into columns of numbers, and in how many rows."""
     found: list[Row] = []
     with suppress(ValueError):  # under the right delimiter, it is raised again later
         for row in sample(rows(text, delimiter, skip)):
             found.append(row)
-    numbers = (c for cells in body(found) if len(cells) > 1 for c in cells if is_number(c))
-    return sum(character.isdigit() for cell in numbers for character in cell)
+    data = [cells for cells in body(found) if len(cells) > 1]
+    numbers = "".join(cell for cells in data for cell in cells if is_number(cell))
+    return sum(map(str.isdigit, numbers)), len(data)

@@ -39,7 +39,7 @@ class Grid:
     values: np.ndarray
     names: list[str] | None
     cell: Callable[[int, int], tuple[str, str]]  # where a cell's row is, and what the cell says
-    index: bool = False  # whether the first column labels the rows
+    index: int = 0  # how many leading columns label the rows
     notices: list[str] = field(default_factory=list)
 
 
@@ -55,14 +55,14 @@ def grid_of(matrix: Matrix) -> Grid:
 
 def select(grid: Grid, columns: Columns | None, drop_missing: bool) -> Table:
     # Positions don't count an index, so that they hold for a table with or without one.
-    shift = int(grid.index)
+    shift = grid.index
     values, notices = grid.values[:, shift:], list(grid.notices)
     given = (grid.names or [""] * grid.values.shape[1])[shift:]
     names = [name or f"column {j}" for j, name in enumerate(given)]
     if values.size == 0:
         raise ValueError("has no data")
-    if grid.index and not np.isnan(grid.values[:, 0]).all():
-        notices.append("left out the first column, which labels the rows: index=false keeps it")
+    if not np.isnan(grid.values[:, :shift]).all():
+        notices.append("left out the index that labels the rows: index=false keeps it")
     if columns is None:
         chosen = _numeric(grid, names, given, notices)
     else:
@@ -92,12 +92,15 @@ def select(grid: Grid, columns: Columns | None, drop_missing: bool) -> Table:
 
 def _numeric(grid: Grid, names: list[str], given: list[str], notices: list[str]) -> list[int]:
     """The columns in which text is the exception, and so a mistake to be reported."""
-    shift = int(grid.index)
+    shift = grid.index
     values = grid.values[:, shift:]
     words = (values == TEXT).sum(0)
     numbers = len(values) - words - np.isnan(values).sum(0)
     text = np.flatnonzero(words > numbers).tolist()
-    empty = [j for j in np.flatnonzero(words + numbers == 0) if given[j]]
+    held = np.flatnonzero(words + numbers)
+    # Delimiters at the ends of the lines leave empty columns that nobody meant.
+    inside = range(held[0], held[-1]) if len(held) else range(0)
+    empty = [j for j in np.flatnonzero(words + numbers == 0).tolist() if given[j] or j in inside]
     shown = []
     for j in text[:10]:
         row, cell = grid.cell(int((values[:, j] == TEXT).argmax()), j + shift)

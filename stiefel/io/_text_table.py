@@ -47,6 +47,8 @@ def read_grid(text: Text, dialect: Dialect) -> Grid:
             layout.names = [name.strip() for name in names]
     if delimiter == "," and dialect.delimiter is None and dialect.decimal is None:
         _check_split_decimals(head, layout)
+    if delimiter != " " and layout.title:
+        _check_title(layout.title, layout)
 
     def data() -> Iterator[Row]:
         every = rows(text, delimiter, dialect.skip_rows)
@@ -58,7 +60,7 @@ def read_grid(text: Text, dialect: Dialect) -> Grid:
 
     decimal = dialect.decimal or decimal_mark(data(), delimiter)
     values = _values(data(), layout, decimal)
-    index = layout.unnamed_index if dialect.index is None else dialect.index
+    index = layout.index if dialect.index is None else int(dialect.index)
     if dialect.index is None and not index and _counts_rows(values):
         layout.notices.append("kept the first column, which counts the rows: index=true drops it")
     return Grid(values, layout.names, cell, index, layout.notices)
@@ -113,6 +115,16 @@ def _counts_rows(values: np.ndarray) -> bool:
     if count < 5 or width < 2 or values[0, 0] not in (0, 1):
         return False
     return np.array_equal(values[:, 0], values[0, 0] + np.arange(count))
+
+
+def _check_title(title: Row, layout: Layout) -> None:
+    """Too few names right above the data suggest that the delimiter has cut numbers in two."""
+    line, cells = title
+    if line == layout.start - 1 and len(cells) > 1 and all(map(is_text, cells)):
+        raise ValueError(
+            f"line {line} has {len(cells)} names for rows of {layout.width} cells: quote the "
+            "numbers that contain a delimiter, or set header=false if the line is a title"
+        )
 
 
 def _check_split_decimals(head: list[Row], layout: Layout) -> None:
