@@ -39,6 +39,11 @@ class _Penalty(ABC):
         lengths, threshold = self._lengths(x), step * self.weight
         return torch.where(lengths <= threshold, 0, x - threshold * (x / lengths))
 
+    def _subgradient(self, x: Tensor, step: float) -> Tensor:
+        """(X − prox(X))/step, without the cancellation: a subgradient at prox(X)."""
+        lengths = self._lengths(x)
+        return torch.where(lengths > step * self.weight, x / lengths * self.weight, x / step)
+
     def _prox_derivative(self, x: Tensor, step: float) -> tuple[_Linear, Tensor]:
         """A generalized Jacobian of `prox` at `x`, and roughly its diagonal."""
         lengths, threshold = self._lengths(x), step * self.weight

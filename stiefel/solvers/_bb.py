@@ -27,8 +27,9 @@ def bb(problem: Problem) -> Iterates:
         yield point
         old_grad, grad = grad, problem.space.vector(point.x, point.covector)
         # With s = −t·grad and y the gradient's change: ⟨s, s⟩/⟨s, y⟩, then ⟨s, y⟩/⟨y, y⟩.
-        ss = (step.t * old.grad_norm) ** 2
-        sy = abs(step.t * (step.slope + old.grad_norm**2))
+        square = old.grad_norm * old.grad_norm
+        ss = step.t * step.t * square
+        sy = abs(step.t * (step.slope + square))
         yy = dot(point.covector - old.covector, grad - old_grad) if short else 0.0
         t = None if sy == 0 else sy / yy if yy > 0 else ss / sy
         weight = _MEMORY * weight + 1

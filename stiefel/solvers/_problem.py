@@ -40,7 +40,9 @@ class Problem:
 
     Attributes:
         size: the Frobenius norm of a typical point.
-        scale: the size of the terms that make up the gradient, as `calibrate` last found it.
+        longest: the norm of the longest step worth trying.
+        scale: the gradient's rounding error over ε, as `calibrate` last found it.
+        steepness: the same without the share of the curvature, and at least |f|/‖x‖.
         noise: about the rounding error of the objective's value.
         gtol: the gradient norm that ends the run.
     """
@@ -50,11 +52,16 @@ class Problem:
     ) -> None:
         self.objective, self.space, self.x0, self.deadline = objective, space, x0, deadline
         self.size = norm(space.flatten(x0)) or 1.0
-        self.longest = self.size if space.bounded else math.inf
-        self.scale = self.noise = self.gtol = 0.0
+        self.longest = self.size if space.bounded else max(self.size, 1.0) / objective.eps**2
+        self.scale = self.steepness = self.noise = self.gtol = 0.0
 
     def out_of_time(self) -> bool:
         return time.perf_counter() >= self.deadline
+
+    def escaped(self, point: Point) -> bool:
+        """Whether `point` is on its way to infinity, after an objective with no minimum."""
+        space = self.space
+        return not space.bounded and norm(space.flatten(point.x)) > self.longest / 2
 
     def evaluate(self, x: Parts, graph: bool = False) -> Point:
         value, grads, product = self.objective.evaluate(x, graph)
@@ -71,10 +78,10 @@ class Problem:
             return space.vector(point.x, covector)
         parts = self.objective.call("precondition", point.x, space.split(covector))
         vector = space.tangent(point.x, space.flatten(parts))
-        if not dot(covector, vector) > 0 and 0 < norm(covector) < math.inf:
+        if covector is point.covector and not dot(covector, vector) > 0:
             raise ValueError(
-                "precondition is not positive definite: ⟨v, precondition(x, v)⟩ is "
-                f"{dot(covector, vector):.1e}. It should approximate the Hessian's inverse"
+                "precondition is not positive definite: ⟨grad, precondition(x, grad)⟩ "
+                f"is {dot(covector, vector):.1e}. It should approximate the Hessian's inverse"
             )
         return vector
 
@@ -85,10 +92,10 @@ class Problem:
 
         def apply(v: Tensor) -> Tensor:
             if self.objective.hessp is not None:
-                product = self.objective.call("hessp", x, space.split(v))
-            elif point.product is not None:
-                product = point.product(space.split(v))
+                product: Parts | None = self.objective.call("hessp", x, space.split(v))
             else:
+                product = point.product(space.split(v)) if point.product else None
+            if product is None:
                 return self._difference(point, v)
             return space.cotangent(x, space.flatten(product) + bending(v))
 
@@ -101,24 +108,32 @@ class Problem:
         ε·‖egrad‖. Their sum over ε is a scale that holds for a start at the solution, for a
         minimum of zero and for an objective with a constant added, where ‖grad f(x₀)‖ or |f| fail.
         """
-        space, spreads = self.space, []
-        for manifold, x, x0 in zip(space.manifolds, point.x, self.x0, strict=True):
-            typical = max(float(x.norm()), float(x0.norm())) / math.sqrt(x.numel()) or 1.0
+        space, probes, covectors = self.space, [], []
+        parts = zip(space.factors, point.x, self.x0, space.split(point.egrad), strict=True)
+        for factor, x, x0, g in parts:
+            manifold, noise = factor.manifold, _noise(x)
+            typical = max(norm(x), norm(x0)) / math.sqrt(x.numel()) or 1.0
             floor = typical * (0.1 if manifold._fixed_norm else 1e-4)
-            spreads.append(_signs(x) * (x.abs() + floor))
-        probe = space.tangent(point.x, space.flatten(spreads))
-        change = space.cotangent(point.x, self._difference(point, probe))
-        normal = space.cotangent(point.x, _signs(point.egrad) * point.egrad)
-        sizes = [self.measure(point.x, covector) for covector in (change, normal)]
-        self.scale = sum(size for size in sizes if math.isfinite(size))
-        flat = space.flatten(point.x)
-        terms = abs(point.fun) + dot(point.egrad.abs(), flat.abs())
-        curvature = abs(dot(change, probe))
-        self.noise = self.objective.eps * (terms + (curvature if math.isfinite(curvature) else 0))
+            spread, scrambled = noise * (x.abs() + floor), noise * g
+            v, covector = factor.tangent(x, spread), factor.cotangent(x, scrambled)
+            # In few dimensions a random vector may be all but normal.
+            probes.append(v if manifold._flat else v * (norm(spread) / (norm(v) or 1.0)))
+            covectors.append(
+                covector if manifold._flat else covector / (norm(covector) or 1.0) * norm(g)
+            )
+        probe = space.flatten(probes)
+        change = self._difference(point, probe).nan_to_num(0.0, 0.0, 0.0)
+        projection = self.measure(point.x, space.flatten(covectors))
+        self.scale = self.measure(point.x, change) + projection
+        self.steepness = max(projection, abs(point.fun) / (norm(probe) or self.size))
+        terms = abs(point.fun) + dot(point.egrad.abs(), space.flatten(point.x).abs())
+        self.noise = self.objective.eps * (terms + abs(dot(change, probe)))
+        if not math.isfinite(self.scale + self.noise):
+            self.scale = self.noise = 0.0
 
     def measure(self, x: Parts, covector: Tensor) -> float:
         """A covector's norm, in the units of `Point.grad_norm`."""
-        return abs(dot(covector, self.space.vector(x, covector))) ** 0.5
+        return self.space.gradient(x, self.space.split(covector))[1]
 
     def finish(self, point: Point) -> Point:
         """The answer, given the best iterate."""
@@ -134,7 +149,7 @@ class Problem:
         return self.space.cotangent(point.x, ahead.covector - point.covector) * (length / reach)
 
 
-def _signs(like: Tensor) -> Tensor:
-    """Random numbers of modulus one: the same each time, and not from the user's generator."""
+def _noise(like: Tensor) -> Tensor:
+    """Random numbers of about modulus one: the same each time, and not from the user's source."""
     noise = torch.randn(like.shape, dtype=like.dtype, generator=torch.Generator().manual_seed(0))
-    return noise.sgn().to(like.device)
+    return (0.8 * noise.sgn() + 0.25 * noise).to(like.device)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..manifolds import Grassmann
 from ..penalties import L21, _Penalty
+from ._form import Form
 from ._line_search import BLUR
-from ._objective import Objective
 from ._problem import Iterates, Point, Problem
 from ._result import Status
 from ._space import Parts, Space
@@ -51,13 +51,14 @@ class PenalizedProblem(Problem):
     def calibrate(self, point: Point) -> None:
         super().calibrate(point)
         self.scale += self.pull
+        self.steepness += self.pull
 
     def measure(self, x: Parts, covector: Tensor) -> float:
         return norm(covector)  # the proximal map knows no other metric
 
     def aim(self, point: Point, t: float) -> tuple[Parts, Parts]:
-        """The end Y of the proximal gradient step of size `t`, and the Z with Y = prox(Z)."""
-        ends, sources = [], []
+        """The end Y of the proximal gradient step of size `t`, and a subgradient at Y."""
+        ends, subgradients = [], []
         parts = zip(self.space.factors, point.x, self.space.split(point.egrad), strict=True)
         for i, (factor, x, g) in enumerate(parts):
             penalty, constraint = self.penalties[i], factor.constraint(x)
@@ -69,8 +70,8 @@ class PenalizedProblem(Problem):
                     constraint, penalty, x, g, t, self.multipliers[i]
                 )
             ends.append(y)
-            sources.append(z)
-        return ends, sources
+            subgradients.append(z * 0 if penalty is None else penalty._subgradient(z, t))
+        return ends, subgradients
 
     def finish(self, point: Point) -> Point:
         """A point no higher than `point` that is on the manifold and has exact zeros.
@@ -111,25 +112,24 @@ def proximal(problem: PenalizedProblem) -> Iterates:
     t: float | None = None
     short = False
     while True:
-        # So long a step would move a point by its own norm if nothing cancelled.
-        unit = problem.size / (norm(point.egrad) + problem.pull or 1.0)
-        t = 0.2 * unit if t is None else min(t, 1000 * unit)
         x = space.flatten(point.x)
-        y, z = map(space.flatten, problem.aim(point, t))
-        length = norm(y - x)
-        yield _AimedPoint(point.x, point.fun, point.egrad, point.covector, length / t, t=t)
+        # So long a step would move a point by its own norm if nothing cancelled.
+        unit = max(problem.size, norm(x)) / (norm(point.egrad) + problem.pull or 1.0)
+        t = 0.2 * unit if t is None else min(t, 1000 * unit)
+        y, subgradient = map(space.flatten, problem.aim(point, t))
+        # These two agree, except that a very short step is lost in rounding.
+        covector = space.cotangent(point.x, point.egrad + subgradient)
+        measure = max(norm(y - x) / t, norm(covector))
+        yield _AimedPoint(point.x, point.fun, point.egrad, point.covector, measure, t=t)
 
         trial = _backtrack(problem, point, space.tangent(point.x, y - x), t, max(values))
         if isinstance(trial, Status):
             return trial
-        subgradient = (z - y) / t
-        change = space.cotangent(trial.x, trial.egrad + subgradient)
-        change = torch.where(
-            y == 0, 0, change - space.cotangent(point.x, point.egrad + subgradient)
-        )
+        change = space.cotangent(trial.x, trial.egrad + subgradient) - covector
+        change = torch.where(y == 0, 0, change)
         s = space.flatten(trial.x) - x
         sy, short = abs(dot(s, change)), not short
-        t = 2 * t if sy == 0 else sy / dot(change, change) if short else dot(s, s) / sy
+        t = 2 * t if sy == 0 else sy / norm(change) / norm(change) if short else dot(s, s) / sy
         point = trial
         values.append(point.fun)
 
@@ -144,17 +144,17 @@ def _backtrack(
         trial = problem.move(point, step * share)
         if not trial.finite:
             failure = Status.NON_FINITE
-        elif trial.fun <= reference + BLUR * problem.noise - 1e-4 * share * length**2 / t:
+        elif trial.fun <= reference + BLUR * problem.noise - 1e-4 * share * length * length / t:
             return trial
         share /= 4
     return failure
 
 
-def checked_penalties(objective: Objective, space: Space, penalty: Any) -> list[_Penalty | None]:
+def checked_penalties(form: Form, space: Space, penalty: Any) -> list[_Penalty | None]:
     """A penalty or None for each part. Raises unless each manifold can take its own."""
-    penalties = objective.matching(penalty, "penalty")
-    for h, factor, x, name in zip(
-        penalties, space.factors, objective.start, objective.names, strict=True
+    penalties = form.matching(penalty, "penalty")
+    for h, factor, x, pattern, name in zip(
+        penalties, space.factors, form.start, form.patterns, form.names, strict=True
     ):
         if h is None:
             continue
@@ -165,6 +165,11 @@ def checked_penalties(objective: Objective, space: Space, penalty: Any) -> list[
             raise ValueError(
                 f"a penalty needs the equations of the manifold, and {manifold!r} gives none: "
                 "use one of stiefel's own manifolds, or add a smooth penalty to fun"
+            )
+        if isinstance(h, L21) and pattern is not None:
+            raise ValueError(
+                f"the penalty {h!r} needs dense rows, and {name} is sparse: use .to_dense() "
+                "with manifold=stiefel.SparseSupport(mask)"
             )
         if isinstance(h, L21) and not -x.ndim <= h.dim < x.ndim:
             raise ValueError(f"{name} is {x.ndim}-D, and the penalty {h!r} has no such axis")

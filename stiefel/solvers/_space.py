@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
-from ._geometry import Linear, geometry
+from ._geometry import Linear
+from ._shortcuts import geometry
 
 Parts = Sequence[Tensor]
 

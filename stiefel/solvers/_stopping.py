@@ -1,11 +1,11 @@
 """When a run from one start has converged or stalled, and which of its points is best."""
 
-import math
-
 from ._problem import Point, Problem
 from ._result import Status
 
+_TOLERANCE = 1e-10  # of `Problem.scale`
 _RECALIBRATE = 100  # iterations
+_PATIENCE_AT_FLOOR = 30  # iterations
 
 
 class Monitor:
@@ -13,62 +13,66 @@ class Monitor:
 
     The default tolerance is a fraction of `Problem.scale`. That scale changes on the way, so it is
     measured again before any point is said to have converged.
+
+    Attributes:
+        best: the lowest point.
+        flattest: the point of the last progress, in the value or in the gradient's norm.
     """
 
     def __init__(self, problem: Problem, start: Point, gtol: float | None, patience: int) -> None:
         self.problem, self.gtol, self.patience = problem, gtol, patience
         self.best = self.flattest = start
         self.lowest = self.record = start.fun
-        self.first = start.grad_norm
-        self.nit = self.advanced = self.calibrated = 0
+        self.nit = self.advanced = 0
         if start.finite:
             self._calibrate(start)
 
     def see(self, point: Point) -> None:
         self.nit += 1
-        noise = self.problem.noise
-        self.lowest = min(self.lowest, point.fun)
-        # Among values that only rounding tells apart, the smaller gradient is the better point.
-        level = self.lowest + noise
-        if point.fun <= level and (self.best.fun > level or point.grad_norm < self.best.grad_norm):
-            self.best = point
-        if point.fun < self.record - noise or point.grad_norm < 0.99 * self.flattest.grad_norm:
-            self.record, self.advanced = self.lowest, self.nit
-            self.flattest = point
         if self.nit - self.calibrated >= _RECALIBRATE or point.grad_norm < 1e-4 * self.reference:
             self._calibrate(point)
+        self.lowest = min(self.lowest, point.fun)
+        # Among values that only rounding tells apart, the smaller gradient is the better point.
+        level = self.lowest + 4 * self.problem.objective.eps * abs(self.lowest)
+        if point.fun <= level and (self.best.fun > level or point.grad_norm < self.best.grad_norm):
+            self.best = point
+        fell = point.fun < self.record - self.problem.noise
+        if fell or point.grad_norm < 0.99 * self.flattest.grad_norm:
+            self.record, self.advanced, self.flattest = self.lowest, self.nit, point
 
     def verdict(self, point: Point) -> Status | None:
         """Whether the run ends at `point`, the last one seen."""
-        if not point.finite:
+        problem = self.problem
+        if not point.finite or problem.escaped(point):
             return Status.NON_FINITE
-        stale = self.gtol is None and self.calibrated < self.nit
-        if stale and point.grad_norm <= self.problem.gtol:
+        if self.gtol is None and self.calibrated < self.nit and point.grad_norm <= problem.gtol:
             self._calibrate(point)
-        if point.grad_norm <= self.problem.gtol:
+        if point.grad_norm <= problem.gtol:
             self.best = point
             return Status.CONVERGED
-        near_floor = self.flattest.grad_norm <= self._floor()
-        if self.nit - self.advanced > (30 if near_floor else self.patience) + self.nit // 5:
-            return self.give_up(Status.STALLED)
-        return None
+        at_floor = self.flattest.grad_norm <= 100 * problem.objective.eps * problem.scale
+        patience = (_PATIENCE_AT_FLOOR if at_floor else self.patience) + self.nit // 5
+        return self.give_up(Status.STALLED) if self.nit - self.advanced > patience else None
 
     def give_up(self, status: Status) -> Status:
         """The status of a run that can't go on. Without a `gtol`, rounding level is convergence."""
+        problem = self.problem
         if status is Status.STALLED and self.gtol is None:
             self._calibrate(self.flattest)
-            if self.flattest.grad_norm <= self._floor():
-                self.best, self.problem.gtol = self.flattest, self._floor()
+            floor = max(_TOLERANCE, 100 * problem.objective.eps) * problem.scale
+            if self.flattest.grad_norm <= floor:
+                self.best, problem.gtol = self.flattest, floor
                 return Status.CONVERGED
         return status
-
-    def _floor(self) -> float:
-        return 100 * self.problem.objective.eps * self.problem.scale
 
     def _calibrate(self, point: Point) -> None:
         problem = self.problem
         problem.calibrate(point)
         self.calibrated, self.reference = self.nit, point.grad_norm
-        default = max(1e-10, 4 * problem.objective.eps) * problem.scale
-        problem.gtol = default if self.gtol is None else self.gtol
-        assert not math.isnan(problem.gtol)
+        if self.gtol is not None:
+            problem.gtol = self.gtol
+            return
+        # The scale follows the stiffest directions. Where they dwarf the objective itself, as for
+        # the smallest eigenvalues of a stiffness matrix, go on as far as rounding allows.
+        wanted = min(_TOLERANCE * problem.scale, 1e-6 * problem.steepness)
+        problem.gtol = max(wanted, 4 * problem.objective.eps * problem.scale)

@@ -68,7 +68,7 @@ def restore(geometry: Geometry, penalty: _Penalty, y: Tensor) -> Tensor:
     for _ in range(_NEWTON_STEPS):
         # Where the constraint forces an entry to zero, Newton's method leaves it at rounding level.
         lengths = penalty._lengths(y)
-        y = torch.where(lengths <= 16 * eps * lengths.max(), 0, y) if last == math.inf else y
+        y = torch.where(lengths <= 16 * eps * lengths.max(), 0, y)
         constraint = geometry.constraint(y)
         assert constraint is not None
         error = constraint.violation()

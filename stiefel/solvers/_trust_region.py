@@ -24,12 +24,11 @@ def trust_region(problem: Problem) -> Iterates:
 
     An iteration ends with an accepted step. All its Hessian products use one gradient graph.
     """
-    graph = problem.objective.hessp is None
-    point = problem.evaluate(problem.x0, graph)
+    point = problem.evaluate(problem.x0, graph=True)
     yield point
     first = point.grad_norm
     descent = problem.precondition(point, point.covector)
-    radius = problem.size / 8 * math.sqrt(dot(point.covector, descent)) / norm(descent)
+    radius = problem.size / 8 * math.sqrt(abs(dot(point.covector, descent))) / norm(descent)
     failure = Status.STALLED
     while True:
         forcing = min(0.1, math.sqrt(point.grad_norm / first))
@@ -39,7 +38,7 @@ def trust_region(problem: Problem) -> Iterates:
             return Status.NON_FINITE
         if length <= problem.objective.eps**2 * problem.size or proposal.decrease <= 0:
             return failure
-        trial = problem.move(point, proposal.step, graph)
+        trial = problem.move(point, proposal.step, graph=True)
         decrease = point.fun - trial.fun
         if max(abs(decrease), proposal.decrease) <= BLUR * problem.noise:
             # Rounding hides the change of the value, which the trapezoid rule still gives.
@@ -62,6 +61,8 @@ def _truncated_cg(problem: Problem, point: Point, radius: float, forcing: float)
     residual = point.covector
     z = problem.precondition(point, residual)
     rz = dot(residual, z)
+    if not rz > 0:  # too small for any floating-point number
+        return _Proposal(z * 0, 0.0, 0.0, False)
     enough = rz * max(forcing, problem.gtol / point.grad_norm / 2) ** 2
     step, direction = torch.zeros_like(z), -z
     # Inner products of the step and the direction, in the preconditioner's norm.
@@ -72,8 +73,8 @@ def _truncated_cg(problem: Problem, point: Point, radius: float, forcing: float)
         image = hessian(direction * unit)
         curvature = dot(direction, image) / unit
         t = rz / curvature if curvature > 0 else math.inf
-        if not ss + t * (2 * sd + t * dd) < radius**2:
-            t = (math.sqrt(sd**2 + dd * (radius**2 - ss)) - sd) / dd
+        if not ss + t * (2 * sd + t * dd) < radius * radius:
+            t = (math.sqrt(sd * sd + dd * max(radius * radius - ss, 0.0)) - sd) / dd
             decrease += t * (rz - t * curvature / 2)
             return _Proposal(step + direction * t, decrease, radius, True)
         step = step.add(direction, alpha=t)
@@ -86,5 +87,5 @@ def _truncated_cg(problem: Problem, point: Point, radius: float, forcing: float)
             break
         beta = rz / previous
         direction = (direction * beta).sub_(z)
-        sd, dd = beta * (sd + t * dd), rz + beta**2 * dd
+        sd, dd = beta * (sd + t * dd), rz + beta * beta * dd
     return _Proposal(step, decrease, math.sqrt(ss), False)

@@ -17,6 +17,9 @@ def dot(u: Tensor, v: Tensor) -> float:
 
 
 def norm(v: Tensor) -> float:
-    """The Frobenius norm."""
+    """The Frobenius norm, also where its square is too small for double precision."""
     v = v if v.ndim == 1 else v.reshape(-1)
-    return math.sqrt(dot(v, v))
+    square = dot(v, v)
+    if square < 1e-280 and (largest := v.abs().max().item()) > 0:
+        return largest * (v / largest).norm().item()
+    return math.sqrt(square)
