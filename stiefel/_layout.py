@@ -57,7 +57,7 @@ class Constraint(NamedTuple):
     def store(self, t: Any, value: Tensor) -> None:
         """Write back what `load` returned."""
         if not is_sharded(t):
-            t.copy_(value.reshape(t.shape) if value.shape != t.shape else value)
+            torch.ops.aten.copy_(t, value.reshape(t.shape))  # `t.copy_` fails on fake CUDA tensors
         elif self.manifold._free:
             t.to_local().copy_(value.reshape(t.to_local().shape))
         else:

@@ -1,6 +1,6 @@
 """Retractions of tall matrices with orthonormal columns, as pure tensor functions.
 
-Every function takes real or complex batches and reads nothing from the device. A tangent vector
+Every function takes real or complex batches and reads nothing from an accelerator. A tangent vector
 at X is V = XA + K with A skew-Hermitian and XᴴK = 0.
 
 The quick forms (`cayley`, `polar`, `geodesic`) are exact to rounding for ordinary steps and lose
@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 from ._precision import double
+
+_BLOCK = 128  # the largest matrix that `_divide` inverts whole
+_ROWS = 1 << 14  # the longest sum left to BLAS: one of a million float32 terms is off by 4e-5
 
 
 def skew(a: Tensor) -> Tensor:
@@ -40,9 +43,18 @@ def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
     return torch.add(c, a @ b, alpha=alpha)
 
 
+def add_product_(c: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
+    """`add_product` in place."""
+    if c.ndim == a.ndim == b.ndim == 2:
+        return c.addmm_(a, b, alpha=alpha)
+    if c.ndim == a.ndim == b.ndim == 3 and len(a) == len(b):
+        return c.baddbmm_(a, b, alpha=alpha)
+    return c.add_(a @ b, alpha=alpha)
+
+
 def defect(x: Tensor) -> Tensor:
     """XᴴX − I."""
-    return shift_(x.mH @ x, -1)
+    return shift_(_gram(x), -1)
 
 
 def defect_limits(dtype: torch.dtype, p: int) -> tuple[float, float]:
@@ -75,7 +87,7 @@ def qr(z: Tensor) -> Tensor:
 
 def cholesky_qr(z: Tensor) -> Tensor:
     """`qr` for a Z that is nearly orthonormal already."""
-    r = torch.linalg.cholesky_ex(z.mH @ z, upper=True).L
+    r = torch.linalg.cholesky_ex(_gram(z), upper=True).L
     return torch.linalg.solve_triangular(r, z, upper=True, left=False)
 
 
@@ -97,12 +109,12 @@ def cayley(x: Tensor, t: Tensor, omega: Tensor, size: float | Tensor, spin: floa
     Adding an increment to X keeps rounding errors in proportion to the step.
     """
     if x.shape[-2] == x.shape[-1]:  # K = 0
-        return add_product(x, t, inverse(shift_(omega * (size * spin / 2), 1)) * (-size * spin))
-    kk = add_product(t.mH @ t, omega, omega)
+        return (_divide(t, shift_(omega * (size * spin / 2), 1)) * (-size * spin)).add_(x)
+    kk = add_product(_gram(t), omega, omega)
     n = torch.add(kk * (size * size / 4), omega * size, alpha=spin / 2)
     p = torch.sub(omega * size, n, alpha=2)
-    m_inverse = inverse(shift_(n, 1))
-    return add_product(add_product(x, x, p @ m_inverse), t, m_inverse * -size)
+    m_inverse = _inverse_near_identity(shift_(n, 1))
+    return add_product_(add_product(x, x, p @ m_inverse), t, m_inverse * -size)
 
 
 def polar(x: Tensor, v: Tensor) -> Tensor:
@@ -184,6 +196,62 @@ def in_double(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tens
     return cholesky_qr(y).to(x.dtype)
 
 
+def _gram(x: Tensor) -> Tensor:
+    """XᴴX. A large one is put together from the blocks on and above its diagonal."""
+    if x.shape[-2] > _ROWS:
+        return torch.stack([_gram(rows) for rows in x.split(_ROWS, -2)]).sum(0)
+    if x.shape[-1] < 320:
+        return x.mH @ x
+    left, right = x.tensor_split(2, -1)
+    corner = left.mH @ right
+    top, bottom = torch.cat([_gram(left), corner], -1), torch.cat([corner.mH, _gram(right)], -1)
+    return torch.cat([top, bottom], -2)
+
+
+def _divide(t: Tensor, m: Tensor) -> Tensor:
+    """TM⁻¹ for an M whose Hermitian part is positive definite, so that it needs no pivoting.
+
+    On the CPU, block elimination by products is faster than LAPACK for a large M.
+    """
+    p = m.shape[-1]
+    if p <= _BLOCK or not m.is_cpu or m.requires_grad or t.shape != m.shape:
+        return t @ _inverse_near_identity(m)
+    both = torch.cat([m, t], -2)
+    _eliminate_(both)
+    return both[..., p:, :]
+
+
+def _eliminate_(w: Tensor) -> None:
+    """Turn the T of W = [M; T] into TM⁻¹, half of the columns at a time. M is overwritten."""
+    p = w.shape[-1]
+    if p <= _BLOCK:
+        w[..., p:, :] = w[..., p:, :] @ inverse(w[..., :p, :])
+        return
+    h = p // 2
+    _eliminate_(w[..., :h])
+    add_product_(w[..., h:, h:], w[..., h:, :h], w[..., :h, h:], -1)
+    _eliminate_(w[..., h:, h:])
+    add_product_(w[..., p:, :h], w[..., p:, h:], w[..., h:p, :h], -1)
+
+
+def _inverse_near_identity(m: Tensor) -> Tensor:
+    """M⁻¹, as (I + D)(I + D²)(I + D⁴)… for D = I − M if that is small.
+
+    Inverting a batch on the CPU costs over ten products, and looking at ‖D‖ there costs nothing.
+    """
+    if m.ndim == 2 or not m.is_cpu or m.shape[-1] < 8 or m.numel() == 0 or m.requires_grad:
+        return inverse(m)
+    d = shift_(-m, 1)
+    error = torch.linalg.matrix_norm(d).max().item() ** 2
+    if not error < 0.25:
+        return inverse(m)
+    result = shift_(d.clone(), 1)
+    while error > torch.finfo(m.dtype).eps:
+        d, error = d @ d, error**2
+        result = add_product(result, result, d)
+    return result
+
+
 def _rotate(x: Tensor, v: Tensor, a: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """[X Q]·function([[A, −Rᴴ], [R, 0]])·[I; 0], where QR is the part of V outside X's span."""
     n, p = x.shape[-2:]
@@ -191,8 +259,8 @@ def _rotate(x: Tensor, v: Tensor, a: Tensor, function: Callable[[Tensor], Tensor
         return x @ function(a)
     q, r = torch.linalg.qr(add_product(v, x, x.mH @ v, -1))
     s = torch.cat([torch.cat([a, -r.mH], -1), torch.cat([r, torch.zeros_like(r)], -1)], -2)
-    rotation = function(s)
-    return add_product(x @ rotation[..., :p, :p], q, rotation[..., p:, :p])
+    top, bottom = function(s).narrow(-1, 0, p).split(p, -2)
+    return add_product(x @ top, q, bottom)
 
 
 def _expm(s: Tensor, squarings: int) -> Tensor:

@@ -43,3 +43,15 @@ def data():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["kernel", "torch"])
+def path(request, monkeypatch, device):
+    """Runs a test once on each of the two implementations of the step."""
+    from stiefel import _kernel
+
+    if request.param == "torch":
+        monkeypatch.setattr(_kernel, "_native_module", None)
+    elif _kernel._native_module is None or device.type != "cpu":
+        pytest.skip("the kernel is not in use")
+    return request.param

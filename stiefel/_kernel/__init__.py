@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._linalg import defect_limits
 
 _MOST_COLUMNS = 128  # past this, BLAS's cache blocking wins
-_MOST_ENTRIES = 1 << 19  # of one matrix, which with its copies should stay in the cache
+_MOST_ROWS = 1 << 14  # past this, its padded copies leave the cache and its sums lose accuracy
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.complex64: 2, torch.complex128: 3}
 
 
@@ -62,12 +62,12 @@ class Coefficients(NamedTuple):
     eps: float = 0.0
 
 
-def suits(x: Tensor, count: int) -> bool:
-    """Whether the kernel should step `count` parameters like `x`."""
+def suits(x: Tensor) -> bool:
+    """Whether the kernel should step parameters like `x`."""
     if _native_module is None or not x.is_cpu or type(x) not in (Tensor, nn.Parameter):
         return False
     rows, columns = x.shape[-2:]
-    return min(rows, columns) <= _MOST_COLUMNS and rows * columns <= _MOST_ENTRIES
+    return min(rows, columns) <= _MOST_COLUMNS and max(rows, columns) <= _MOST_ROWS
 
 
 class Step:

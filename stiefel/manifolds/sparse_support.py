@@ -122,7 +122,24 @@ class SparseSupport(Manifold):
             return x, self.tangent(x, grad)
         if x.layout == torch.sparse_coo and not x.is_coalesced():
             x.copy_(x.coalesce())
-        return x.detach().values(), _values_on(x.detach(), grad)
+        # Detached twice, since torch can't take a further view of a view of a CSR tensor.
+        return x.detach().values().detach(), _values_on(x.detach(), grad).detach()
+
+
+def _check_indices(x: Tensor, name: str) -> None:
+    """Raise unless the pattern is valid. torch builds sparse tensors without looking."""
+    x = x.detach()
+    try:
+        if x.layout == torch.sparse_coo:
+            torch.sparse_coo_tensor(x._indices(), x._values(), x.shape, check_invariants=True)
+        else:
+            pattern = x.crow_indices(), x.col_indices()
+            torch.sparse_csr_tensor(*pattern, x.values(), x.shape, check_invariants=True)
+    except RuntimeError as error:
+        raise ValueError(
+            f"{name} has an index out of range, or CSR columns that are unsorted or repeated "
+            f"({error}): rebuild it from valid COO entries"
+        ) from None
 
 
 def _canonical(x: Tensor) -> Tensor:

@@ -39,7 +39,8 @@ def _on_tall(method: _Method) -> _Method:
 
         with full_precision():
             y = method(self, tall(x), *map(tall, others), **{k: tall(a) for k, a in named.items()})
-        return (y.mT if wide else y).to(x.dtype).contiguous()
+        y = (y.mT if wide else y).to(x.dtype)
+        return y if y.is_contiguous() else y.clone(memory_format=torch.contiguous_format)
 
     return cast(_Method, extended)
 
@@ -222,10 +223,10 @@ class Stiefel(Manifold):
         if careful:
             x = _linalg.cholesky_qr(x)
         if m is None:
-            t, omega = _split(x, g)
+            t, omega = _split_(x, g.clone())
         else:
-            m, omega = _split(x, (g * rule.add).add_(m, alpha=rule.keep))
-            t, omega = _split(x, g.add(m, alpha=rule.keep)) if rule.nesterov else (m, omega)
+            m, omega = _split_(x, (g * rule.add).add_(m, alpha=rule.keep))
+            t, omega = _split_(x, g.add(m, alpha=rule.keep)) if rule.nesterov else (m, omega)
         spin = _SPIN[self.metric]
         if rule.spectral:
             # What rounding leaves of a normal gradient would be blown up to a whole step.
@@ -264,8 +265,8 @@ def _is_wide(x: Tensor) -> bool:
     return x.shape[-2] < x.shape[-1]
 
 
-def _split(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The tangent part T = XΩ + K of G, and Ω."""
+def _split_(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """Reduce G to its tangent part T = XΩ + K, in place. Returns T and Ω."""
     b = x.mH @ g
     omega = skew(b)
-    return add_product(g, x, b.sub_(omega), -1), omega
+    return _linalg.add_product_(g, x, b.sub_(omega), -1), omega

@@ -79,7 +79,7 @@ class Batch:
         if "master" in self._stored:
             updates.append((self._stored["master"], xs))
         for targets, values in updates:
-            if self.direct:
+            if self.direct and not self.dtype.is_complex:  # foreach refuses lazy conjugates
                 torch._foreach_copy_(targets, values)
             else:
                 for target, value in zip(targets, values, strict=True):

@@ -1,6 +1,7 @@
 """Where a step's gradients come from: a loss, or a list that the user computed."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ def of_loss(loss: Tensor, params: list[Tensor]) -> list[Tensor | None]:
     live = [p for p in params if p.requires_grad]
     if not loss.requires_grad or not live:
         raise ValueError(_DETACHED)
-    marks = {} if loss.grad_fn is None else loss.grad_fn.metadata
+    marks: Any = {} if loss.grad_fn is None else loss.grad_fn.metadata
     if _USED in marks:
         raise RuntimeError(_STALE)
     try:
@@ -56,7 +57,7 @@ def of_loss(loss: Tensor, params: list[Tensor]) -> list[Tensor | None]:
 
 def given(grads: Tensor | Iterable[Tensor | None], params: list[Tensor]) -> list[Tensor | None]:
     """One gradient for each parameter, from one for each or one for each trainable parameter."""
-    found = [grads] if isinstance(grads, Tensor) else list(grads)
+    found: list[Tensor | None] = [grads] if isinstance(grads, Tensor) else list(grads)
     for g in found:
         if g is not None and not isinstance(g, Tensor):
             raise TypeError(f"grads must hold tensors or None, not {type(g).__name__}")

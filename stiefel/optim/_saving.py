@@ -43,7 +43,7 @@ def restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
         raise ValueError(
             "this state was not saved by one of stiefel's optimizers: start a fresh optimizer"
             if version is None
-            else f"this state has format {version}, and this release reads {FORMAT}: upgrade stiefel"
+            else f"this state has format {version}, newer than {FORMAT}: upgrade stiefel"
         )
     if missing := sorted(settings - saved.keys()):
         raise ValueError(

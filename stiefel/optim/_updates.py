@@ -15,7 +15,7 @@ from ._batch import Batch, stack, unstack
 class Update(Protocol):
     probes: list[Tensor]  # the scalars that `judge` needs from the device
 
-    def judge(self, *readings: float) -> None:
+    def judge(self, readings: list[float]) -> None:
         """Raise if the step can't be taken. Changes nothing."""
 
     def apply(self) -> None:
@@ -27,7 +27,7 @@ def advance(batches: list[Batch]) -> None:
     updates = [_choose(batch) for batch in batches]
     readings = iter(read([probe for update in updates for probe in update.probes]))
     for update in updates:
-        update.judge(*[next(readings) for _ in update.probes])
+        update.judge([next(readings) for _ in update.probes])
     for update in updates:
         update.apply()
 
@@ -39,7 +39,7 @@ def _choose(batch: Batch) -> Update:
     if batch.group["capturable"]:
         return _Unread(batch)
     spin = batch.manifold._cayley_spin()
-    if spin is not None and _kernel.suits(batch.xs[0], len(batch.xs)):
+    if spin is not None and _kernel.suits(batch.xs[0]):
         coefficients = batch.rule.coefficients()
         if coefficients is not None:
             return _Compiled(batch, coefficients, spin)
@@ -73,10 +73,11 @@ class _Flat:
         return torch.stack([self.batch.manifold.residual(x).max() for x in self.batch.wholes])
 
     def _broken(self) -> Tensor:
-        flags = torch.stack([~_numbers(g).isfinite().all() for g in self.batch.gs])
+        flags = torch.stack([_numbers(g).isfinite().all().logical_not() for g in self.batch.gs])
         return _across_shards(self.batch, flags.float()) > 0
 
-    def judge(self, total: float = 0.0, residual: float = 0.0) -> None:
+    def judge(self, readings: list[float]) -> None:
+        total, residual, *_ = *readings, 0.0, 0.0
         if not math.isfinite(total):  # which a sum of finite numbers may also be
             _require_finite(self.batch, self._broken())
         if residual != 0:
@@ -98,10 +99,11 @@ class _Flat:
             gs = list(torch._foreach_add(gs, xs, alpha=rule.decay))
         rule.flat(xs, gs, state)
 
-        moved = ~self._broken() if capturable else None
+        moved = self._broken().logical_not() if capturable else None
         if moved is not None:  # such a batch has one parameter
-            xs = [torch.where(moved[0], xs[0], batch.xs[0])]
-            state = {k: [torch.where(moved[0], t[0], batch.state[k][0])] for k, t in state.items()}
+            mask = batch.spread(moved)
+            xs = [torch.where(mask, xs[0], batch.xs[0])]
+            state = {k: [torch.where(mask, t[0], batch.state[k][0])] for k, t in state.items()}
         if capturable or not batch.direct:
             batch.store(xs, state)
         batch.finish(moved)
@@ -114,6 +116,11 @@ class _Stacked:
         self.batch, self.count = batch, len(batch.xs)
         self.x, self.g = stack(batch.xs), stack(batch.gs)
         self.state = {name: stack(tensors) for name, tensors in batch.state.items()}
+        if self.x.is_cpu and self.x.nbytes >= 1 << 17:
+            # glibc returns a step's temporaries to the system, and faulting them in again takes a
+            # third of the next step. It keeps up to twice the largest block it has seen freed
+            # (of at most 32 MiB), so show it one. The block is never touched.
+            torch.empty(min(8 * self.x.nbytes, 31 << 20), dtype=torch.uint8, device="cpu")
 
     def propose(self, g: Tensor, careful: bool) -> tuple[_Proposal, dict[str, Tensor]]:
         batch = self.batch
@@ -129,7 +136,7 @@ class _Stacked:
     def broken(self, *tensors: Tensor) -> Tensor:
         """For each parameter, whether its part of any of the tensors is NaN or infinite."""
         parts = [t.isfinite().reshape(self.count, -1).all(1) for t in tensors]
-        return ~torch.stack(parts).all(0)
+        return torch.stack(parts).all(0).logical_not()
 
     def store(self, point: Tensor, state: dict[str, Tensor]) -> None:
         parts = {name: unstack(t, self.count) for name, t in state.items()}
@@ -151,7 +158,8 @@ class _Curved(_Stacked):
     def _health(self) -> list[Tensor]:
         return [self.g.abs().max(), self.residuals().max()]
 
-    def judge(self, doubt: float, *health: float) -> None:
+    def judge(self, readings: list[float]) -> None:
+        doubt, *health = readings
         assert self.proposal is not None
         point = self.batch.manifold._accept(self.proposal, doubt)
         if point is None or health:
@@ -188,12 +196,12 @@ class _Unread(_Stacked):
         super().__init__(batch)
         self.probes: list[Tensor] = []
 
-    def judge(self, *readings: float) -> None:
+    def judge(self, readings: list[float]) -> None:
         batch = self.batch
         moved = self.residuals() <= batch.manifold._tolerance(batch.params[0].dtype)
-        moved &= ~self.broken(self.g)
+        moved &= self.broken(self.g).logical_not()
         step, state = self.propose(torch.where(batch.spread(moved), self.g, 0), careful=True)
-        self.moved = moved & ~self.broken(step.point, *state.values())
+        self.moved = moved & self.broken(step.point, *state.values()).logical_not()
         mask = batch.spread(self.moved)
         self.point = torch.where(mask, step.point, self.x)
         self.new_state = {name: torch.where(mask, t, self.state[name]) for name, t in state.items()}
@@ -215,12 +223,12 @@ class _Compiled:
         )
         self.fallback: _Curved | None = None
 
-    def judge(self, *readings: float) -> None:
+    def judge(self, readings: list[float]) -> None:
         batch = self.batch
         if not self.step.trusted:
             del self.step
             self.fallback = _Curved(batch)
-            self.fallback.judge(*read(self.fallback.probes))
+            self.fallback.judge(read(self.fallback.probes))
         elif batch.touched:
             residuals = batch.manifold.residual(stack(batch.xs))
             _require_on_manifold(batch, residuals.reshape(len(batch.xs), -1).amax(1))

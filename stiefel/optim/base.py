@@ -11,8 +11,9 @@ from .. import constraints
 from .._layout import Constraint, has_values
 from .._precision import full_precision
 from ..manifolds import Manifold
+from ..manifolds.sparse_support import _check_indices
 from . import _gradients, _saving, _updates
-from ._batch import Batch, RuleFactory
+from ._batch import Batch
 from ._rule import Group, require_range
 
 __all__: list[str] = []
@@ -23,7 +24,7 @@ Params = nn.Module | Tensor | Iterable[Tensor] | Iterable[Group] | Iterable[tupl
 class _ManifoldOptimizer(torch.optim.Optimizer):
     """An optimizer is this, a `Rule`, and a constructor that names the rule's settings."""
 
-    _rule: ClassVar[RuleFactory]
+    _rule: ClassVar[Any]  # a `RuleFactory`
     _default_manifold: ClassVar[Manifold | None] = None
     _module: nn.Module | None = None
 
@@ -302,6 +303,8 @@ def _check_parameter(param: Tensor, name: str, constraint: Constraint, values: b
     if constraint == constraints._FREE and not param.requires_grad:
         return  # frozen, and perhaps quantized to integers
     constraint.check(param, name)
+    if param.layout != torch.strided and has_values(param):
+        _check_indices(param, name)
     if values and has_values(param) and not constraint.manifold._free:
         residual = constraints._residual(param, constraint)
         if not residual <= constraint.manifold._tolerance(param.dtype):

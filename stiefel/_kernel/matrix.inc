@@ -1,0 +1,277 @@
+// Small dense linear algebra on SIMD vectors. native.cpp includes this once for each instruction
+// set, with BYTES and REGISTERS defined.
+//
+// A Matrix has one of two layouts, and all code serves both:
+//   rows:  one matrix; a vector holds W neighbours in a row, and rows are padded with zeros.
+//   lanes: W matrices; a vector holds the same entry of each.
+// A complex matrix is a real plane and an imaginary plane.
+
+template <class T>
+struct Simd {
+  typedef T Vector __attribute__((vector_size(BYTES)));
+  static constexpr int W = BYTES / sizeof(T);
+
+  // The first `count` numbers at `from`, and zeros. Memory past them is not touched.
+  INLINE static Vector load(const T* from, int count) {
+    Vector v = {};
+#if BYTES == 64
+    v = (Vector)_mm512_maskz_loadu_ps(mask(count), from);
+#elif BYTES == 32
+    v = (Vector)_mm256_maskload_ps((const float*)from, mask(count));
+#else
+    if (count == W) std::memcpy(&v, from, BYTES);
+    else for (int i = 0; i < count; ++i) v[i] = from[i];
+#endif
+    return v;
+  }
+
+  INLINE static void store(T* to, Vector v, int count) {
+    if (count == W) return (void)std::memcpy(to, &v, BYTES);
+#if BYTES == 64
+    _mm512_mask_storeu_ps(to, mask(count), (__m512)v);
+#else
+    for (int i = 0; i < W; ++i) if (i < count) to[i] = v[i];
+#endif
+  }
+
+#if BYTES == 64
+  INLINE static __mmask16 mask(int count) { return (1u << (count * sizeof(T) / 4)) - 1; }
+#elif BYTES == 32
+  INLINE static __m256i mask(int count) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(T) / 4),
+                              _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  }
+#endif
+
+  template <int FROM, size_t... I>
+  INLINE static Vector zip(Vector a, Vector b, std::index_sequence<I...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (FROM + I / 2 + I % 2 * W)...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){(FROM + I / 2 + I % 2 * W)...});
+#endif
+  }
+
+  // Transposes W × W numbers: log₂W perfect shuffles.
+  INLINE static void transpose(Vector (&v)[W]) {
+    UNROLL for (int round = 1; round < W; round *= 2) {
+      Vector next[W];
+      UNROLL for (int i = 0; i < W / 2; ++i) {
+        next[2 * i] = zip<0>(v[i], v[i + W / 2], std::make_index_sequence<W>());
+        next[2 * i + 1] = zip<W / 2>(v[i], v[i + W / 2], std::make_index_sequence<W>());
+      }
+      UNROLL for (int i = 0; i < W; ++i) v[i] = next[i];
+    }
+  }
+
+  template <size_t... I>
+  INLINE static Vector iota(std::index_sequence<I...>) { return Vector{T(I)...}; }
+};
+
+template <class T, class Entry>
+struct Products {
+  using V = typename Simd<T>::Vector;
+  static constexpr int W = Simd<T>::W;
+
+  // One real product c = start + alpha·a·b, with a(i, k) = a[i·down + k·across].
+  struct Product {
+    V* c;
+    const V* start;
+    const Entry* a;
+    const V* b;
+    long down, across;
+    int width, depth;
+    T alpha;
+  };
+  static constexpr int WIDEST = REGISTERS == 32 ? 4 : 2;
+
+  __attribute__((noinline)) static void multiply(const Product& p, int rows, bool upper) {
+    const int height = p.width <= WIDEST / 2 ? 8 : 6;
+    for (int i = 0; i < rows; i += height)
+      for (int j = upper ? i / W : 0; j < p.width; j += WIDEST)
+        dispatch<8, WIDEST>(p, i, j, lesser(height, rows - i), lesser(WIDEST, p.width - j));
+  }
+
+  template <int R, int C>
+  INLINE static void dispatch(const Product& p, int i, int j, int height, int breadth) {
+    if constexpr (C > 1) if (breadth < C) return dispatch<R, C - 1>(p, i, j, height, breadth);
+    if constexpr (R > 6 && C > WIDEST / 2) return dispatch<6, C>(p, i, j, height, breadth);
+    else {
+      if constexpr (R > 1) if (height < R) return dispatch<R - 1, C>(p, i, j, height, C);
+      tile<R, C>(p, i, j);
+    }
+  }
+
+  // R rows by C vectors of a product, summed in registers.
+  template <int R, int C>
+  INLINE static void tile(const Product& p, int i, int j) {
+    const long width = p.width, down = p.down, across = p.across;
+    const Entry* a = p.a + i * down;
+    const V* b = p.b + j;
+    V sum[R][C];
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c) sum[r][c] = V{};
+    for (int k = p.depth; k > 0; --k, a += across, b += width)
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Entry factor = a[r * down];
+        UNROLL for (int c = 0; c < C; ++c) sum[r][c] += factor * b[c];
+      }
+    V* out = p.c + i * width + j;
+    const V* start = p.start ? p.start + i * width + j : nullptr;
+    const T alpha = p.alpha;
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int c = 0; c < C; ++c)
+      out[r * width + c] = (start ? start[r * width + c] : V{}) + alpha * sum[r][c];
+  }
+};
+
+// With TINY above 0, every matrix is TINY × TINY, and a product is one tile.
+template <class T, bool LANES, int TINY>
+struct Matrix {
+  using S = Simd<T>;
+  using V = typename S::Vector;
+  using Entry = std::conditional_t<LANES, V, T>;
+  static constexpr int W = S::W;
+  static constexpr int PER = LANES ? 1 : W;  // entries in a vector
+
+  V* data;
+  int rows, columns;
+  long plane;  // from the real plane to the imaginary one; 0 for a real matrix
+
+  INLINE int width() const { return (columns + PER - 1) / PER; }
+  INLINE int planes() const { return plane ? 2 : 1; }
+  INLINE V* row(int i, int part = 0) const { return data + part * plane + long(i) * width(); }
+  INLINE Entry& at(int i, int j, int part = 0) const { return ((Entry*)row(i, part))[j]; }
+  INLINE Matrix slice(int from, int to) const { return {row(from), to - from, columns, plane}; }
+
+  // Each vector becomes f of the same vector of this matrix and of the others.
+  template <class F, class... Others>
+  INLINE void update(F f, const Others... others) const {
+    const Matrix m = *this;  // a copy, which the compiler knows that the stores don't change
+    for (int part = 0; part < m.planes(); ++part)
+      for (long e = 0, end = long(m.rows) * m.width(); e < end; ++e)
+        m.row(0, part)[e] = f(m.row(0, part)[e], others.row(0, part)[e]...);
+  }
+
+  INLINE void clear() const { update([](V) { return V{}; }); }
+
+  // Vector j of row i of the identity.
+  INLINE static V unit(int i, int j) {
+    const V index = (LANES ? V{} : S::iota(std::make_index_sequence<W>())) + T(j * PER);
+    return index == T(i) ? V{} + 1 : V{};
+  }
+
+  INLINE void shift(T value) const {
+    for (int i = 0; i < rows; ++i) row(i)[i / PER] += value * unit(i, i / PER);
+  }
+
+  INLINE Entry squared_norm() const {
+    V sum = {};
+    update([&](V v) { return sum += v * v, v; });
+    if constexpr (LANES) return sum;
+    else {
+      T total = 0;
+      for (int l = 0; l < W; ++l) total += sum[l];
+      return total;
+    }
+  }
+
+  // Becomes the conjugate transpose of the square matrix a.
+  INLINE void set_adjoint(const Matrix a) const {
+    for (int part = 0; part < planes(); ++part)
+      for (int i = 0; i < rows; i += PER)
+        for (int j = 0; j < rows; j += PER) {
+          const T sign = part ? -1 : 1;
+          if constexpr (LANES) at(j, i, part) = sign * a.at(i, j, part);
+          else {
+            V v[W];
+            UNROLL for (int l = 0; l < W; ++l) v[l] = i + l < rows ? a.row(i + l, part)[j / W] : V{};
+            S::transpose(v);
+            UNROLL for (int l = 0; l < W; ++l) if (j + l < rows) row(j + l, part)[i / W] = sign * v[l];
+          }
+        }
+  }
+
+  // Fills in what a product with Form::upper left out.
+  INLINE void mirror() const {
+    if (LANES) return;
+    for (int part = 0; part < planes(); ++part)
+      for (int i = W; i < rows; ++i)
+        for (int j = 0; j < i / W * W; ++j) at(i, j, part) = part ? -at(j, i, 1) : at(j, i);
+  }
+
+  enum class Form { plain, adjoint, upper };  // A·B; Aᴴ·B; Aᴴ·B where that is Hermitian
+
+  // Becomes start + alpha·A·B, with no start counting as zero. It may be its own start.
+  INLINE void set_product(const Matrix* start, T alpha, const Matrix& a, const Matrix& b,
+                          Form form = Form::plain) const {
+    const bool plain = form == Form::plain;
+    const long stride = a.width() * PER;
+    const T conjugate = plain ? 1 : -1;
+    for (int part = 0; part < planes(); ++part)
+      for (int term = 0; term < planes(); ++term) {
+        const V* from = term ? row(0, part) : start ? start->row(0, part) : nullptr;
+        const T sign = !term ? 1 : part ? conjugate : -conjugate;
+        const typename Kernel::Product product = {
+            row(0, part), from, (const Entry*)a.row(0, term), b.row(0, part ^ term),
+            plain ? stride : 1, plain ? 1 : stride, width(), b.rows, sign * alpha};
+        if constexpr (TINY) Kernel::template tile<TINY, TINY>(product, 0, 0);
+        else Kernel::multiply(product, rows, !LANES && form == Form::upper);
+      }
+  }
+
+  // Gauss–Jordan elimination in place, PANEL pivots at a time. It doesn't pivot, which suits a
+  // matrix whose Hermitian part is positive definite; a failure shows in the step's defect.
+  INLINE void invert(Matrix spare) const {
+    for (int from = 0; from < rows; from += PANEL) {
+      const int to = lesser(from + PANEL, rows);
+      for (int k = from; k < to; ++k) plane ? eliminate<true>(k, from, to) : eliminate<false>(k, from, to);
+      if (rows <= PANEL) return;
+      const Matrix factors = {spare.data, rows, to - from, spare.plane};
+      for (int part = 0; part < planes(); ++part)
+        for (int i = 0; i < rows; ++i) {
+          if (i >= from && i < to) continue;
+          Entry* entries = &at(i, from, part);
+          const size_t bytes = (to - from) * sizeof(Entry);
+          if (to - from == PANEL) {  // a constant size is a single move
+            std::memcpy(factors.row(i, part), entries, PANEL * sizeof(Entry));
+            std::memset(entries, 0, PANEL * sizeof(Entry));
+          } else {
+            std::memcpy(factors.row(i, part), entries, bytes);
+            std::memset(entries, 0, bytes);
+          }
+        }
+      for (int side = 0; side < 2; ++side) {
+        const int begin = side ? to : 0, end = side ? rows : from;
+        const Matrix rest = slice(begin, end);
+        rest.set_product(&rest, -1, factors.slice(begin, end), slice(from, to));
+      }
+    }
+  }
+
+ private:
+  using Kernel = Products<T, Entry>;
+  static constexpr int PANEL = 8;
+
+  // Pivot k, applied to the rows from … to − 1.
+  template <bool COMPLEX>
+  INLINE void eliminate(int k, int from, int to) const {
+    const Matrix m = slice(from, to);
+    const Entry re = at(k, k), im = COMPLEX ? at(k, k, 1) : Entry{};
+    const Entry scale = COMPLEX ? 1 / (re * re + im * im) : 1 / re;
+    Entry f[PANEL] = {}, g[PANEL] = {};
+    UNROLL for (int i = 0; i < PANEL; ++i)
+      if (i < m.rows) f[i] = m.at(i, k), g[i] = COMPLEX ? m.at(i, k, 1) : Entry{};
+    for (int j = 0; j < m.width(); ++j) {
+      const V one = unit(k, j), others = 1 - one;
+      const V a = m.row(k - from)[j] * others + one, b = COMPLEX ? m.row(k - from, 1)[j] * others : V{};
+      const V u = (COMPLEX ? a * re + b * im : a) * scale, v = (b * re - a * im) * scale;
+      UNROLL for (int i = 0; i < PANEL; ++i) {
+        if (i >= m.rows) break;
+        V &real = m.row(i)[j], &imaginary = m.row(i, 1)[j];
+        real = real * others - (COMPLEX ? f[i] * u - g[i] * v : f[i] * u);
+        if (COMPLEX) imaginary = imaginary * others - (f[i] * v + g[i] * u);
+      }
+      m.row(k - from)[j] = u;
+      if (COMPLEX) m.row(k - from, 1)[j] = v;
+    }
+  }
+};

@@ -1,0 +1,180 @@
+// The kernel's Python binding, threads and choice of instruction set. It takes plain pointers and
+// links to neither libtorch nor OpenMP, so one build serves every torch and every Python ≥ 3.11.
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace {
+
+struct Numbers {
+  double size, keep, add;
+  int nesterov;
+  double beta2, root_bias, eps, spin;
+  int maximize;
+  double exact, mendable;
+};
+
+struct Job {
+  int level, threads, states, rows, columns;
+  bool single, complex;
+  long tensors, each;    // the number of parameters, and of matrices in each
+  const char* pointers;  // to each parameter's x, then to each one's states, then to each one's g
+  uintptr_t scratch;
+  Numbers numbers;
+
+  uintptr_t pointer(int operand, long tensor) const {
+    uint64_t address;
+    std::memcpy(&address, pointers + 8 * (operand * tensors + tensor), 8);
+    return address;
+  }
+};
+
+enum class Task { measure, propose, commit };
+
+INLINE int lesser(int a, int b) { return a < b ? a : b; }
+
+// torch has loaded an OpenMP runtime, and its idle threads spin. A second pool would fight them for
+// the cores, so the kernel borrows that runtime, and runs on one thread if there is none.
+struct {
+  void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
+  int (*member)();
+  int (*members)();
+} openmp;
+
+// Calls f(0), …, f(parts − 1). `parts` is 1 or torch's thread count: a team of another size would
+// make the runtime retire threads and start them again.
+template <class F>
+void in_parallel(int parts, F f) {
+  if (parts == 1) return f(0);
+  std::pair<F&, int> work(f, parts);
+  auto body = [](void* data) {
+    auto& [g, count] = *static_cast<std::pair<F&, int>*>(data);
+    for (int part = openmp.member(); part < count; part += openmp.members()) g(part);
+  };
+  openmp.parallel(body, &work, parts, 0);
+}
+
+// SSE2 on x86-64, and NEON on Arm.
+namespace baseline {
+#define BYTES 16
+#if defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+#include "matrix.inc"
+#include "step.inc"
+#undef BYTES
+#undef REGISTERS
+}  // namespace baseline
+
+#if defined(__x86_64__)
+#define PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define BEGIN_TARGET(set) PRAGMA(clang attribute push(__attribute__((target(set))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(set) PRAGMA(GCC push_options) PRAGMA(GCC target(set))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+BEGIN_TARGET("avx2,fma")
+namespace avx2 {
+#define BYTES 32
+#define REGISTERS 16
+#include "matrix.inc"
+#include "step.inc"
+#undef BYTES
+#undef REGISTERS
+}  // namespace avx2
+END_TARGET
+
+BEGIN_TARGET("avx512f,avx512dq,avx2,fma")
+namespace avx512 {
+#define BYTES 64
+#define REGISTERS 32
+#include "matrix.inc"
+#include "step.inc"
+}  // namespace avx512
+END_TARGET
+
+size_t (*const RUN[])(const Job&, Task) = {baseline::run, avx2::run, avx512::run};
+
+int levels() {
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 3 : 2;
+}
+#else
+size_t (*const RUN[])(const Job&, Task) = {baseline::run};
+int levels() { return 1; }
+#endif
+
+template <Task task>
+PyObject* call(PyObject*, PyObject* arguments) {
+  Job job = {};
+  Numbers& c = job.numbers;
+  int dtype;
+  Py_ssize_t bytes = 0;
+  unsigned long long scratch = 0;
+  if (!PyArg_ParseTuple(arguments, "(iiiillii)|y#K(dddpddddpdd)", &job.level, &dtype, &job.threads,
+                        &job.states, &job.tensors, &job.each, &job.rows, &job.columns,
+                        &job.pointers, &bytes, &scratch, &c.size, &c.keep, &c.add, &c.nesterov,
+                        &c.beta2, &c.root_bias, &c.eps, &c.spin, &c.maximize, &c.exact, &c.mendable))
+    return nullptr;
+  if (job.level < 0 || job.level >= levels() || job.tensors < 1 || job.each < 1 || job.rows < 1 ||
+      job.columns < 1 || (task != Task::measure && bytes != 8 * job.tensors * (job.states + 2)))
+    return PyErr_Format(PyExc_ValueError, "the kernel was given an inconsistent layout");
+  job.single = dtype % 2 == 0;
+  job.complex = dtype >= 2;
+  job.scratch = scratch;
+  if (!openmp.parallel) job.threads = 1;
+  size_t result;
+  Py_BEGIN_ALLOW_THREADS
+  result = RUN[job.level](job, task);
+  Py_END_ALLOW_THREADS
+  return task == Task::measure ? PyLong_FromSize_t(result) : PyBool_FromLong(result);
+}
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  const char* const formats[] = {"(s)", "(ss)", "(sss)"};
+  return Py_BuildValue(formats[levels() - 1], "baseline", "avx2", "avx512");
+}
+
+PyObject* has_threads(PyObject*, PyObject*) { return PyBool_FromLong(openmp.parallel != nullptr); }
+
+PyMethodDef methods[] = {
+    {"scratch_bytes", call<Task::measure>, METH_VARARGS, nullptr},
+    {"propose", call<Task::propose>, METH_VARARGS, nullptr},
+    {"commit", call<Task::commit>, METH_VARARGS, nullptr},
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"has_threads", has_threads, METH_NOARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr}};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, methods,
+                      nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() {
+  openmp.member = (int (*)())dlsym(RTLD_DEFAULT, "omp_get_thread_num");
+  openmp.members = (int (*)())dlsym(RTLD_DEFAULT, "omp_get_num_threads");
+  if (openmp.member && openmp.members)
+    openmp.parallel = (decltype(openmp.parallel))dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  return PyModule_Create(&module);
+}

@@ -1,0 +1,368 @@
+// The Cayley step of `Stiefel._step` and `_linalg.cayley`, whose letters it keeps. native.cpp
+// includes this after matrix.inc, once for each instruction set.
+//
+// A unit is what one Matrix holds: one matrix, or W of them. Many units are dealt out to the
+// threads. A lone large one is split by rows instead, each thread summing its part of a product.
+// Wide matrices are transposed on the way in and out, so n ≥ p.
+
+// A size that is K, or is known only at run time if K is 0.
+template <int K>
+struct Size {
+  int value;
+  INLINE operator int() const { return K ? K : value; }
+};
+
+// A P other than 0 compiles the step for real matrices of that p, square ones in lanes. The loops
+// then unroll, which doubles the speed where they are only a few turns long.
+template <class T, bool LANES, int P>
+class Step {
+  using M = Matrix<T, LANES, LANES ? P : 0>;
+  using S = Simd<T>;
+  using V = typename M::V;
+  using Entry = typename M::Entry;
+  using Form = typename M::Form;
+  static constexpr int W = M::W, HELD = LANES ? W : 1;
+  static constexpr int CHUNK = 128;  // rows at a time: for the cache, and to keep sums short
+  static constexpr int SMALL = 7;    // the p × p matrices of one thread
+
+  const Job& job;
+  const Size<LANES ? P : 0> n;
+  const Size<P> p;
+  const Size<P ? 1 : 0> planes;
+  const bool wide;
+  const long units, large, small;  // the last two count the vectors of one n × p or p × p matrix
+  const int threads;
+  const bool split;
+  V* const results;  // for each unit: Y, T, and two second moments
+  V* const spaces;   // for each thread: its p × p matrices; then X and G
+
+ public:
+  explicit Step(const Job& job)
+      : job(job),
+        n{job.rows > job.columns ? job.rows : job.columns},
+        p{lesser(job.rows, job.columns)},
+        planes{job.complex ? 2 : 1},
+        wide(job.rows < job.columns),
+        units((job.tensors * job.each + HELD - 1) / HELD),
+        large(long(planes) * n * width()),
+        small(long(planes) * p * width()),
+        threads(units * large * (p + 8) * planes < 16000 ? 1 : job.threads),
+        split(!P && 2 * units <= threads),
+        results((V*)((job.scratch + 63) / 64 * 64)),
+        spaces((V*)(uintptr_t(results) + units * result_size() * BYTES)) {}
+
+  size_t scratch_bytes() const {
+    const long own = threads * (SMALL * small + 1) + (split ? 1 : threads) * 2 * large;
+    return (units * result_size() + own) * BYTES + 64;
+  }
+
+  bool propose() const {
+    std::atomic<bool> trusted(true);
+    for_units([&](long unit, int thread) {
+      if (!trusted.load(std::memory_order_relaxed)) return;
+      if (!step(unit, thread)) trusted = false;
+    });
+    return trusted;
+  }
+
+  void commit() const {
+    for_units([&](long unit, int) {
+      const Addresses x = addresses(0, unit), m = job.states ? addresses(1, unit) : x;
+      for_rows([&](int from, int to, int) ALWAYS {
+        move<false>(x, result(unit, 0), from, to);
+        if (job.states) move<false>(m, result(unit, 1), from, to);
+      });
+      for (int s = 2; s <= job.states; ++s) {
+        const Addresses v = addresses(s, unit, 1);
+        for (int l = 0; l < HELD; ++l) *v.of[l] = result(unit, 2).data[s - 2][l];
+      }
+    });
+  }
+
+ private:
+  INLINE int width() const { return (p + M::PER - 1) / M::PER; }
+  INLINE long result_size() const { return 2 * large + 2; }
+  INLINE M matrix(V* data, int rows) const {
+    return {data, rows, p, planes == 2 ? long(rows) * width() : 0};
+  }
+  INLINE M result(long unit, int k) const {
+    return matrix(results + unit * result_size() + k * large, n);
+  }
+  INLINE M square(int thread, int k) const {
+    return matrix(spaces + thread * (SMALL * small + 1) + k * small, p);
+  }
+  INLINE M copy(int thread, int k) const {
+    return matrix(square(threads, 0).data + (2 * thread + k) * large, n);
+  }
+
+  template <class F>
+  void for_units(F f) const {
+    const int parts = split ? 1 : threads;
+    in_parallel(parts, [&](int part) {
+      const long end = units * (part + 1) / parts;
+      for (long unit = units * part / parts; unit < end; ++unit) f(unit, part);
+    });
+  }
+
+  template <class F>
+  INLINE void for_rows(F f) const {
+    auto chunks = [&](int begin, int end, int part) ALWAYS {
+      for (int from = begin; from < end; from += CHUNK) f(from, lesser(from + CHUNK, end), part);
+    };
+    if constexpr (P) chunks(0, n, 0);
+    else {
+      const int parts = split ? threads : 1;
+      in_parallel(parts, [&](int part) { chunks(long(n) * part / parts, long(n) * (part + 1) / parts, part); });
+    }
+  }
+
+  bool step(long unit, int thread) const {
+    const Numbers& c = job.numbers;
+    const bool adam = job.states >= 2, nesterov = c.nesterov && job.states, tall = n > p;
+    const int parts = !P && split ? threads : 1;
+    const T sign = c.maximize ? -1 : 1, keep = c.keep, add = job.states ? c.add : 1, spin = c.spin;
+
+    const M x = copy(thread, 0), y = result(unit, 0), t = result(unit, 1);
+    const M g = nesterov ? copy(thread, 1) : y;  // Y's room is free until the end
+    const M direction = nesterov ? g : t;
+    const M b = square(thread, 0), bg = square(thread, 1), kk = square(thread, 2);
+    const M omega = square(thread, 3), omega_g = square(thread, 4);
+    const M inverse = square(thread, 5), spare = square(thread, 6);
+
+    // Matrix k of the first part collects the sum of a product over all rows.
+    auto begin = [&](int k) ALWAYS { for (int i = 0; i < parts; ++i) square(thread + i, k).clear(); };
+    auto sum = [&](int k, int part, const M& left, const M& right, Form form) ALWAYS {
+      const M total = square(thread + part, k);
+      total.set_product(&total, 1, left, right, form);
+    };
+    auto end = [&](int k) ALWAYS {
+      for (int i = 1; i < parts; ++i)
+        square(thread, k).update([](V u, V v) { return u + v; }, square(thread + i, k));
+    };
+    auto norm = [&](int part) -> Entry& { return square(thread + part, SMALL).at(0, 0); };
+    auto separate = [&](const M& whole, const M& skew) ALWAYS {  // leaves the Hermitian part in `whole`
+      skew.set_adjoint(whole);
+      skew.update([](V u, V v) { return (v - u) * T(0.5); }, whole);
+      whole.update([](V u, V v) { return u - v; }, skew);
+    };
+
+    // T ← keep·m + add·G, and B = XᴴT. Adam and Nesterov need XᴴG as well.
+    const bool both = adam || nesterov;
+    const Addresses xs = addresses(0, unit), gs = addresses(job.states + 1, unit);
+    const Addresses ms = job.states ? addresses(1, unit) : gs;
+    if (P) prefetch(xs), prefetch(gs), prefetch(ms);
+    begin(0);
+    if (both) begin(1);
+    for_rows([&](int from, int to, int part) ALWAYS {
+      const M xr = x.slice(from, to), tr = t.slice(from, to), gr = g.slice(from, to);
+      move<true>(xs, x, from, to);
+      move<true>(gs, g, from, to);
+      if (job.states) move<true>(ms, t, from, to);
+      else tr.clear();
+      tr.update([=](V m, V v) { return keep * m + sign * add * v; }, gr);
+      sum(0, part, xr, tr, Form::adjoint);
+      if (both) sum(1, part, xr, gr, Form::adjoint);
+    });
+    end(0), separate(b, omega);
+    if (both) end(1), separate(bg, omega_g);
+
+    // The tangent parts T − X·sym(B), and the direction's Gram matrix.
+    if (tall) begin(2);
+    for (int i = 0; i < parts; ++i) norm(i) = Entry{};
+    for_rows([&](int from, int to, int part) ALWAYS {
+      const M xr = x.slice(from, to), tr = t.slice(from, to), gr = g.slice(from, to);
+      tr.set_product(&tr, -1, xr, b);
+      if (nesterov || (adam && tall)) gr.set_product(&gr, -1, xr, bg);
+      if (adam && tall) norm(part) += gr.squared_norm();
+      if (nesterov) gr.update([=](V v, V m) { return sign * v + keep * m; }, tr);
+      if (tall) sum(2, part, direction.slice(from, to), direction.slice(from, to), Form::upper);
+    });
+    if (nesterov) omega.update([=](V m, V v) { return sign * v + keep * m; }, omega_g);
+
+    Entry size = Entry{} + T(c.size);
+    if (adam) {
+      Entry total = omega_g.squared_norm() * (spin * spin - tall);
+      for (int i = 0; i < parts; ++i) total += norm(i);
+      size = adapt(unit, total / (T(n) * p));
+    }
+
+    // N = τ·spin·Ω/2 + τ²KᴴK/4, and Y = X + X·(τΩ − 2N)(I + N)⁻¹ − T·τ(I + N)⁻¹.
+    inverse.update([=](V, V w) { return w * (size * (spin / 2)); }, omega);
+    if (tall) {
+      end(2), kk.mirror();
+      kk.set_product(&kk, 1, omega, omega);
+      inverse.update([=](V u, V k) { return u + k * (size * size * T(0.25)); }, kk);
+      omega.update([=](V w, V u) { return w * size - 2 * u; }, inverse);
+    }
+    inverse.shift(1);
+    inverse.invert(spare);
+    if (tall) b.set_product(nullptr, 1, omega, inverse);
+    inverse.update([=](V u) { return u * (size * (tall ? T(-1) : -spin)); });
+
+    const M e = kk;
+    begin(2);
+    for_rows([&](int from, int to, int part) ALWAYS {
+      const M xr = x.slice(from, to), yr = y.slice(from, to);
+      if (tall) yr.set_product(&xr, 1, xr, b);
+      yr.set_product(tall ? &yr : &xr, 1, direction.slice(from, to), inverse);
+      sum(2, part, yr, yr, Form::upper);
+    });
+    end(2), e.shift(-1);
+
+    if (within(e, c.exact)) return true;
+    if (!within(e, c.mendable)) return false;
+    e.mirror();
+    for_rows([&](int from, int to, int) ALWAYS {  // Y ← Y − YE/2
+      const M xr = x.slice(from, to), yr = y.slice(from, to);
+      xr.update([](V, V v) { return v; }, yr);
+      yr.set_product(&xr, -0.5, xr, e);
+    });
+    return true;
+  }
+
+  // Adam's step size, from the mean square of this gradient. Keeps the new moments for `commit`.
+  INLINE Entry adapt(long unit, Entry mean_square) const {
+    const Numbers& c = job.numbers;
+    V* moments = result(unit, 2).data;
+    V v = V{} + mean_square, root = {};
+    for (int s = 2; s <= job.states; ++s) {
+      const Addresses stored = addresses(s, unit, 1);
+      V old = {};
+      for (int l = 0; l < HELD; ++l) old[l] = *stored.of[l];
+      moments[s - 2] = v = s == 2 ? old + T(1 - c.beta2) * (v - old) : old > v ? old : v;
+    }
+    for (int l = 0; l < HELD; ++l) root[l] = __builtin_sqrt(v[l]);
+    const V size = T(c.size) / (root / T(c.root_bias) + T(c.eps)) + 0 * v;
+    if constexpr (LANES) return size;
+    else return size[0];
+  }
+
+  // Whether no entry's modulus is NaN or above the limit.
+  INLINE bool within(const M& e, T limit) const {
+    auto good = V{} == V{};
+    for (int i = 0; i < p * width(); ++i) {
+      const V re = e.data[i], im = e.plane ? e.data[i + e.plane] : V{};
+      good &= re * re + im * im <= limit * limit;
+    }
+    bool all = true;
+    for (int l = 0; l < W; ++l) all &= good[l] != 0;
+    return all;
+  }
+
+  struct Addresses { T* of[HELD]; };
+
+  // Asks for the next unit's numbers, which usually follow this one's, ahead of their use.
+  INLINE void prefetch(const Addresses& current) const {
+    const int bytes = lesser(HELD * n * p * sizeof(T), 1024);
+    const uintptr_t next = uintptr_t(current.of[HELD - 1] + n * p);
+    for (int at = 0; at < bytes; at += 64) __builtin_prefetch((const void*)(next + at));
+  }
+
+  // Where a unit's matrices are, in the operand x, a state or g. Spare lanes repeat the last one.
+  INLINE Addresses addresses(int operand, long unit, long size = 0) const {
+    if (!size) size = long(planes) * n * p;
+    Addresses found;
+    long tensor = job.tensors == 1 ? 0 : unit * HELD / job.each, index = unit * HELD - tensor * job.each;
+    if (index + HELD <= job.each) {
+      T* const first = (T*)job.pointer(operand, tensor) + index * size;
+      for (int l = 0; l < HELD; ++l) found.of[l] = first + l * size;
+      return found;
+    }
+    for (int l = 0; l < HELD; ++l) {
+      found.of[l] = (T*)job.pointer(operand, tensor) + index * size;
+      if (index + 1 < job.each) ++index;
+      else if (tensor + 1 < job.tensors) ++tensor, index = 0;
+    }
+    return found;
+  }
+
+  // Copies rows between torch's memory and a Matrix: IN to the Matrix, or else out of it.
+  template <bool IN>
+  INLINE void move(const Addresses& outside, const M& m, int from, int to) const {
+    if constexpr (LANES && P) turn<IN>(outside.of, W, 0, P * P, m.data, 1, 0);
+    else move_rows<IN>(outside, m, from, to);
+  }
+
+  template <bool IN>
+  __attribute__((noinline)) void move_rows(const Addresses& outside, const M m, int from, int to) const {
+    if constexpr (LANES) {
+      if (!wide) return turn<IN>(outside.of, W, from * p, (to - from) * p, m.row(from), 1, m.plane);
+      for (int j = 0; j < p; ++j)
+        turn<IN>(outside.of, W, j * n + from, to - from, m.row(from) + j, p, m.plane);
+    } else if (wide) {
+      for (int j = 0; j < p; j += W) {
+        T* lines[W];
+        for (int l = 0; l < W; ++l) lines[l] = outside.of[0] + long(lesser(j + l, p - 1)) * n * planes;
+        turn<IN>(lines, lesser(W, p - j), from, to - from, m.row(from) + j / W, width(), m.plane);
+      }
+    } else {
+      const int whole = p / W, rest = p % W;
+      for (int i = from; i < to; ++i) {
+        T* line = outside.of[0] + long(i) * p * planes;
+        V* row = m.row(i);
+        if (planes == 1) {
+          for (int j = 0; j < whole; ++j) shift<IN>(line + j * W, row[j], W);
+          if (rest) shift<IN>(line + whole * W, row[whole], rest);
+          continue;
+        }
+        if (IN) row[width() - 1] = m.row(i, 1)[width() - 1] = V{};
+        for (int j = 0; j < p; ++j)
+          for (int part = 0; part < 2; ++part)
+            IN ? m.at(i, j, part) = line[2 * j + part] : line[2 * j + part] = m.at(i, j, part);
+      }
+    }
+  }
+
+  template <bool IN>
+  INLINE static void shift(T* outside, V& inside, int count) {
+    if (IN) inside = S::load(outside, count);
+    else S::store(outside, inside, count);
+  }
+
+  // `move` with a transposition: entry offset + k of line l is lane l of vector k·stride.
+  template <bool IN>
+  INLINE void turn(T* const* lines, int live, long offset, int length, V* vectors, long stride,
+                   long plane) const {
+    for (int done = 0; done < length * planes; done += W) {
+      const int count = lesser(W, length * planes - done);
+      const long at = offset * planes + done;
+      V* const first = vectors + done / planes * stride;
+      auto place = [&](int k) -> V& { return first[plane ? k / 2 * stride + k % 2 * plane : k * stride]; };
+      V v[W];
+      UNROLL for (int k = 0; k < W; ++k)
+        v[k] = IN ? (k < live ? S::load(lines[k] + at, count) : V{}) : k < count ? place(k) : V{};
+      S::transpose(v);
+      UNROLL for (int k = 0; k < W; ++k) {
+        if (IN && k < count) place(k) = v[k];
+        if (!IN && k < live) S::store(lines[k] + at, v[k], count);
+      }
+    }
+  }
+};
+
+template <class T, bool LANES, int P = 0>
+size_t perform(const Job& job, Task task) {
+  const Step<T, LANES, P> step(job);
+  if (task == Task::commit) return step.commit(), 0;
+  return task == Task::propose ? step.propose() : step.scratch_bytes();
+}
+
+template <class T>
+size_t perform(const Job& job, Task task) {
+  constexpr int W = Simd<T>::W;
+  const int p = lesser(job.rows, job.columns);
+  const long count = job.tensors * job.each;
+  const bool lanes = p <= (W == 16 ? 12 : 8) && count >= lesser(W, p + 1);
+  if (lanes && !job.complex && job.rows == job.columns) {
+    if (p == 2) return perform<T, true, 2>(job, task);
+    if (p == 3) return perform<T, true, 3>(job, task);
+    if (p == 4) return perform<T, true, 4>(job, task);
+  }
+  if constexpr (W == 16)  // rows of one vector
+    if (p == W && !job.complex && count >= job.threads) return perform<T, false, W>(job, task);
+  return lanes ? perform<T, true>(job, task) : perform<T, false>(job, task);
+}
+
+size_t run(const Job& job, Task task) {
+  return job.single ? perform<float>(job, task) : perform<double>(job, task);
+}
