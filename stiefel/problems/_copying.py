@@ -78,5 +78,7 @@ def copying(
         tuple(p.detach() for group in groups for p in group["params"]),
         tuple(group["manifold"] for group in groups for _ in group["params"]),
         smooth=False,
+        # The transition acts once a time step, and so does any change to it.
+        lr_shares=[2 / (delay + 2 * _LENGTH) if "weight_hh" in name else 1.0 for name in names],
         answer=answer,
     )

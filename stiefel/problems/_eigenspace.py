@@ -16,7 +16,6 @@ from ._inputs import (
     Device,
     Source,
     as_array,
-    as_tensor,
     entries_of,
     hermitian,
     label,
@@ -63,7 +62,7 @@ def eigenspace(
     n = a.shape[0]
     require_rank(rank, n, f"the size of {label(matrix, 'matrix')}")
     b = None if mass is None else _mass(mass, n, {**file, "variable": mass_variable})
-    if np.iscomplexobj(a) or np.iscomplexobj(b):
+    if np.iscomplexobj(a) or (b is not None and np.iscomplexobj(b)):
         a, dtype = a.astype(complex), dtype.to_complex()
         b = None if b is None else b.astype(complex)
     times = product_with(a, dtype, device)
@@ -90,7 +89,7 @@ def eigenspace(
         curvature=2 * max(pencil.width, pencil.scale),
         condition=pencil.condition(),
         optimum=None if known is None else sign * float(known.sum()),
-        check=pencil.check,
+        check=None if known is None else pencil.check,
         answer=answer,
         notices=pencil.notices(),
     )
@@ -152,8 +151,7 @@ class _Pencil:
         return torch.from_numpy(w).to(v)
 
     def check(self, x: Tensor) -> str | None:
-        if self.known is None:
-            return None
+        assert self.known is not None
         # Ritz values are upper bounds, so only an excess is an error of ours.
         errors = self.ritz(x)[0] - self.known
         excess = errors - self.accuracy * abs(self.known) - self.noise

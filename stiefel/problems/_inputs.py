@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeAlias, TypeVar, get_type_hints
 
 import numpy as np
 import scipy.sparse
@@ -16,9 +16,11 @@ from torch import Tensor
 from .. import io, sparse
 from ..manifolds import Manifold
 
-Device = torch.device | str | None
-Array = np.ndarray | scipy.sparse.csr_array
-Source = Path | str | np.ndarray | Tensor | scipy.sparse.sparray | scipy.sparse.spmatrix | None
+Device: TypeAlias = torch.device | str | None
+Array: TypeAlias = np.ndarray | scipy.sparse.csr_array
+Source: TypeAlias = (
+    Path | str | np.ndarray | Tensor | scipy.sparse.sparray | scipy.sparse.spmatrix | None
+)
 
 MAX_NUMBERS = 2**28  # in one dense array: 2 GiB in double precision
 
@@ -87,9 +89,10 @@ def hermitian(matrix: Array, name: str) -> Array:
     if difference.max() > 1e-6 * abs(matrix).max():
         i, j = divmod(int(difference.argmax()), rows)
         kind = "Hermitian" if np.iscomplexobj(matrix) else "symmetric"
+        mirror = ", which is not real" if i == j else f" and its mirror image {matrix[j, i]:.6g}"
         raise ValueError(
-            f"{name} is not {kind}: row {i + 1}, column {j + 1} holds {matrix[i, j]:.6g} and its "
-            f"mirror image {matrix[j, i]:.6g}. Save (A + Aᴴ)/2 if that is what you mean"
+            f"{name} is not {kind}: row {i + 1}, column {j + 1} holds {matrix[i, j]:.6g}{mirror}. "
+            "Save (A + Aᴴ)/2 if that is what you mean"
         )
     return matrix / 2 + matrix.conj().T / 2
 

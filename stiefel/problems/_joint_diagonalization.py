@@ -48,7 +48,10 @@ def joint_diagonalization(
     require_between("rank", rank, 1, _MAX_SOURCES, ", which sets the number of sources")
     white = centred @ whiten
     cumulants = as_tensor(_cumulants(white), dtype, device)
-    off_diagonal = 1 - torch.eye(rank, dtype=dtype, device=device)
+    total = cumulants.square().sum().item()
+
+    def off_diagonal(x: Tensor) -> Tensor:
+        return total - ((cumulants @ x) * x).sum(1).square().sum()  # rotations keep the total
 
     def answer(x: Tensor) -> Answer:
         rotation = as_array(x)
@@ -65,9 +68,9 @@ def joint_diagonalization(
         )
 
     return Problem(
-        lambda x: ((x.mT @ cumulants @ x) * off_diagonal).square().sum(),
+        off_diagonal,
         start(Stiefel(), rank, rank, dtype=dtype, device=device),
-        scale=cumulants.square().sum().item() / rank or 1.0,
+        scale=total / rank or 1.0,
         answer=answer,
         notices=notices,
     )

@@ -19,7 +19,7 @@ from ._inputs import (
     require_rank,
     start,
 )
-from ._problem import Answer, Problem
+from ._problem import Answer, Problem, precision
 from ._spectrum import DENSE_LIMIT
 
 _HYPERPLANES = 1000
@@ -69,6 +69,7 @@ def maxcut(
         Sphere(),
         maximize=True,
         scale=float(degrees.mean()) or 1.0,
+        gtol=precision(dtype) * float(np.linalg.norm(degrees)),
         curvature=float(degrees.max()) or 1.0,
         answer=answer,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..manifolds import Stiefel
 from ..penalties import L1
+from ..solvers import minimize
 from ._eigenspace import eigenspace
 from ._inputs import (
     Device,
@@ -25,7 +27,9 @@ from ._inputs import (
     table_from,
     with_fixed_signs,
 )
-from ._problem import Answer, Problem
+from ._problem import Answer, Problem, precision
+
+_MOST_SMOOTHED = 2000  # entries, up to which `_smoothed` takes seconds
 
 
 @reads_files
@@ -88,6 +92,14 @@ def sparse_pca(
     c, names, notices = _covariance(data, rank, standardize, covariance, file)
     variances, axes = np.linalg.eigh(c)
     matrix = as_tensor(c, dtype, device)
+    largest = float(variances[-1]) or 1.0
+    x0 = axes[:, ::-1][:, :rank].copy()
+    # A gradient of the size of μ decides which entries are zero, however large C is.
+    gtol = min(precision(dtype) * (largest + mu), 1e-2 * mu or largest)
+    if mu and largest > 1e3 * np.median(c.diagonal()) and not standardize:
+        notices.append("the columns' scales differ widely: standardize = true would even them out")
+        if x0.size <= _MOST_SMOOTHED:
+            x0 = _smoothed(c, mu, x0, gtol)
 
     def answer(x: Tensor) -> Answer:
         v = as_array(x)
@@ -98,15 +110,32 @@ def sparse_pca(
 
     return Problem(
         lambda x: -(x * (matrix @ x)).sum(),
-        as_tensor(axes[:, ::-1][:, :rank], dtype, device),
+        as_tensor(x0, dtype, device),
         Stiefel(),
         penalty=L1(mu),
-        scale=float(variances[-1]) or 1.0,
-        curvature=2 * float(variances[-1]) + mu or 1.0,
+        scale=largest,
+        gtol=gtol,
+        curvature=2 * largest + mu,
         optimum=None if mu else -float(variances[-rank:].sum()),
         answer=answer,
         notices=notices,
     )
+
+
+def _smoothed(c: np.ndarray, mu: float, x0: np.ndarray, gtol: float) -> np.ndarray:
+    """A start near the solution, by Newton's method with |x| rounded to √(x² + δ²) and δ falling.
+
+    On a badly scaled C, the proximal method's steps are too short to get there.
+    """
+    matrix, x = torch.from_numpy(c), torch.from_numpy(x0)
+
+    def objective(x: Tensor, delta: float) -> Tensor:
+        return (mu * (x * x + delta**2).sqrt() - x * (matrix @ x)).sum()
+
+    for delta in (1e-2, 1e-4, 1e-6, 1e-8):
+        rounded = partial(objective, delta=delta)
+        x = minimize(rounded, x, method="trust-region", gtol=gtol / 10, max_iter=100).x
+    return x.numpy()
 
 
 def _covariance(
@@ -148,7 +177,6 @@ def _loadings(x: Tensor, c: np.ndarray, names: Sequence[str]) -> Answer:
     values = {
         "variances": variances.tolist(),
         "explained": variances.sum() / c.trace() if c.trace() else 0.0,
-        "columns": list(names),
     }
     header = ["column", *(f"component {k + 1}" for k in range(len(variances)))]
     rows = [[name, *row] for name, row in zip(names, v.tolist(), strict=True)]

@@ -47,12 +47,13 @@ class Problem:
         smooth: false if the objective has kinks or draws random batches. Its gradient then never
             vanishes, so an optimizer lowers its learning rate and takes all its steps.
         scale: optimizers step on objective/scale, so that a learning rate suits data in any units.
+        lr_shares: each tensor's learning rate as a multiple of the optimizer's.
         gtol: the gradient norm that counts as converged.
         curvature: a bound on the Hessian's norm, for lr = "auto". The default is an estimate.
         condition: the Hessian's condition number at the solution, for the choice of momentum.
         optimum: the best possible value, if it is known.
-        check: says why a point that passed `gtol` is not the solution, or gives None if it is.
-            The default compares its value with `optimum`.
+        check: says why a point is not the solution, or gives None if it is. It decides whether a
+            run that came to rest has converged or stalled. The default compares with `optimum`.
         answer: gives the `Answer` for a point. The default saves the point itself.
         notices: lines to show before the run.
     """
@@ -66,6 +67,7 @@ class Problem:
     precondition: Callable[..., Any] | None = None
     smooth: bool = True
     scale: float = 1.0
+    lr_shares: Sequence[float] | None = None
     gtol: float | None = None
     curvature: float | None = None
     condition: float | None = None
@@ -89,20 +91,24 @@ class Problem:
                 f"x0 has {len(self._start)} tensors for {len(self._manifolds)} manifolds: "
                 "give one manifold a tensor"
             )
+        if self.lr_shares is not None and len(self.lr_shares) != len(self._start):
+            raise ValueError(f"lr_shares needs one number for each of {len(self._start)} tensors")
         if not 0 < self.scale < math.inf:
             raise ValueError(f"scale must be positive and finite, not {self.scale}")
         if self.maximize and self.penalty is not None:
             raise ValueError("a penalty adds to an objective to minimize: negate the objective")
 
     def solve(self, **options: Any) -> Result:
-        """Run `minimize` with these keyword `options`. The result's `fun` has the problem's sign.
-
-        A point that converged but fails `check` has stalled.
-        """
+        """Run `minimize` with these keyword `options`. Values have the problem's own sign."""
+        if not self.smooth:
+            raise ValueError("this objective has kinks or noise: use an optimizer, not a solver")
         result = self._minimize(self._start, **options)
-        if result.success and (doubt := self._doubt(as_tuple(result.x), result.fun * self._sign)):
-            result = replace(result, status=Status.STALLED, message=doubt)
-        return replace(result, fun=result.fun * self._sign)
+        status, message = result.status, result.message
+        if options.get("gtol") is None:
+            status, message = self._review(as_tuple(result.x), result.fun, status, message)
+        history = {**result.history, "fun": [cost * self._sign for cost in result.history["fun"]]}
+        fun = result.fun * self._sign
+        return replace(result, fun=fun, history=history, status=status, message=message)
 
     @property
     def _start(self) -> tuple[Tensor, ...]:
@@ -135,16 +141,25 @@ class Problem:
             return minimize(self._cost, x, self._manifolds, **{**own, **options})
         return minimize(self._cost, x[0], self._manifolds[0], **{**own, **options})
 
-    def _doubt(self, x: tuple[Tensor, ...], value: float) -> str | None:
-        """Why `x`, where the objective is `value`, is known not to be the solution."""
+    def _review(
+        self, x: tuple[Tensor, ...], cost: float, status: Any, message: str
+    ) -> tuple[Any, str]:
+        """The status of a run that came to rest at `x`, once the known solution has had its say."""
+        if status not in (Status.CONVERGED, Status.STALLED):
+            return status, message
         if self.check is not None:
-            return self.check(*x)
-        if self.optimum is None:
-            return None
-        gap = (value - self.optimum) * self._sign
-        if gap <= 10 * precision(x[0].dtype) * max(abs(self.optimum), 1e-3 * self.scale):
-            return None
-        return f"the gradient is small, but the objective is {gap:.1e} from its known optimum"
+            doubt = self.check(*x)
+        elif self.optimum is not None:
+            gap = cost - self.optimum * self._sign
+            close = gap <= 10 * precision(x[0].dtype) * max(abs(self.optimum), 1e-3 * self.scale)
+            doubt = None if close else f"the objective rests {gap:.1e} from its known optimum"
+        else:
+            return status, message
+        if doubt:
+            return Status.STALLED, doubt
+        if status == Status.STALLED:
+            message = "rounding ended the search, at the known solution"
+        return Status.CONVERGED, message
 
 
 def precision(dtype: torch.dtype) -> float:

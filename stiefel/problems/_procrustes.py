@@ -1,9 +1,12 @@
 """Orthogonal Procrustes problems."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -67,26 +70,61 @@ def procrustes(
         fit = (error.conj() * error).real.sum()
         return fit + l1 * x.abs().sum() ** 2 if l1 else fit
 
-    def fit(x: np.ndarray) -> float:
-        return float(np.linalg.norm((x if s is None else s @ x) - t) ** 2)
-
     scale = float(sigma[0]) or 1.0
     problem = Problem(loss, x0, scale=scale, answer=lambda x: Answer(x, picture="matrix"))
     if l1:
         return replace(problem, smooth=False, curvature=2 * scale + 2 * l1 * m.size)
     if s is not None and rows > columns:  # ‖SX‖ depends on X, and there is no closed form
-        powers = np.linalg.eigvalsh(s.conj().T @ s)
-        scale += float(powers[-1])
-        problem, softest = replace(problem, scale=scale), powers[0]
-    else:
-        # The Hessian's eigenvalues are the sums σᵢ + σⱼ, of which those near zero don't matter.
-        problem, softest = replace(problem, optimum=fit(u @ vh)), sigma[sigma > 1e-14 * scale][-1:]
+        scale += float(np.linalg.norm(s, 2)) ** 2
+        return replace(problem, scale=scale, curvature=2 * scale, condition=math.inf)
+
+    cross = as_tensor(m, dtype, device)
+
+    def misfit(x: Tensor) -> Tensor:
+        # ‖SX‖ is constant here, and the rounding in its gradient would drown a small target's.
+        linear = -2 * (x.conj() * cross).real.sum()
+        return loss(x.detach()) + (linear - linear.detach())
+
+    # The Hessian's eigenvalues are the sums σᵢ + σⱼ. Those that rounding hides are no obstacle.
+    rounding = 30 * torch.finfo(dtype).eps * scale * math.sqrt(len(sigma))
+    softest = float(np.min(sigma[sigma > rounding], initial=scale))
+    best = u @ vh
+
+    def check(x: Tensor) -> str | None:
+        gap = 2 * np.vdot(best - scipy.linalg.polar(as_array(x))[0], m).real
+        return None if gap <= 10 * rounding else f"the objective rests {gap:.1e} above the best fit"
+
     return replace(
         problem,
-        gtol=precision(dtype) * scale,
+        objective=misfit,
+        precondition=_preconditioner(u if rows < columns else vh.T.conj(), sigma + rounding, x0),
+        gtol=max(precision(dtype) * softest, rounding),
         curvature=2 * scale,
-        condition=scale / max(float(np.sum(softest)), 1e-16 * scale),
+        condition=scale / softest,
+        optimum=float(np.linalg.norm((best if s is None else s @ best) - t) ** 2),
+        check=check,
     )
+
+
+def _preconditioner(
+    axes: np.ndarray, sigma: np.ndarray, like: Tensor
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """The inverse of a bound on the Hessian, given M's singular values and their shorter vectors.
+
+    On those axes, turning column i of X towards column j has a curvature of at most σᵢ + σⱼ.
+    """
+    w, weights = (torch.tensor(a).to(like) for a in (axes, sigma))
+
+    def precondition(x: Tensor, v: Tensor) -> Tensor:
+        wide = x.shape[0] < x.shape[1]
+        x, v = (x.mH @ w, v.mH @ w) if wide else (x @ w, v @ w)
+        inside = x.mH @ v
+        step = x @ (inside / (weights + weights[:, None]))
+        if x.shape[0] > x.shape[1]:
+            step = step + (v - x @ inside) / (2 * weights)
+        return w @ step.mH if wide else step @ w.mH
+
+    return precondition
 
 
 def _matrices(

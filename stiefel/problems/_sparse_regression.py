@@ -72,7 +72,7 @@ def sparse_regression(
         return (a @ w - b).square().sum() / len(b)
 
     def check(w: Tensor) -> str | None:
-        gap = 0.0 if optimum is None else loss(w).item() - optimum
+        gap = loss(w).item() - (optimum or 0.0)
         close = gap <= 100 * torch.finfo(dtype).eps ** 0.75 * variance
         return None if close else f"the objective is {gap:.1e} above the least-squares optimum"
 
@@ -83,7 +83,7 @@ def sparse_regression(
         precondition=lambda w, v: v * inverse_powers,
         scale=float(powers.max()),
         optimum=optimum,
-        check=check,
+        check=None if optimum is None else check,
         answer=lambda w: Answer(w, {"coefficients": int(mask.sum())}, picture="matrix"),
     )
 

@@ -67,7 +67,7 @@ class Spectrum:
             self.radius = float(max(-self.bottom, self.top))
             return
         self.values = None
-        self._first = np.random.default_rng(0).standard_normal(n).astype(a.dtype)
+        self._first = np.random.default_rng(0).standard_normal([n]).astype(a.dtype)
         mass = {} if b is None else {"M": b, "Minv": self._operator(factor(b))}
         self.radius = float(abs(self._lanczos(a, 1, which="LM", tol=1e-2, **mass)[0]))
         # ARPACK's tolerance is relative, so it would never be met at an eigenvalue near zero.

@@ -54,11 +54,9 @@ def descend(problem: Problem, method: Method, origin: Origin, seed: int, watch: 
         end = _solve(problem, method, origin, watch)
     else:
         end = _optimize(problem, method, origin, seed, watch)
-    if end.status == Status.CONVERGED and method.gtol is None:
-        doubt = problem._doubt(end.iterate.x, end.iterate.cost * problem._sign)
-        if doubt:
-            return End(end.iterate, Status.STALLED, doubt)
-    return end
+    if method.gtol is not None:  # the user's own test of convergence
+        return end
+    return End(end.iterate, *problem._review(end.iterate.x, end.iterate.cost, *end[1:]))
 
 
 def reseed(seed: int, accelerators: bool = True) -> None:
@@ -80,6 +78,8 @@ def _solve(problem: Problem, method: Method, origin: Origin, watch: Watcher) -> 
     if not method.options["precondition"]:
         options["precondition"] = None
 
+    stop: str | None = None
+
     def iterate(seen: State) -> Iterate:
         step = origin.step + seen.nit
         return Iterate(as_tuple(seen.x), step, seen.fun, seen.grad_norm, seen.residual)
@@ -89,7 +89,6 @@ def _solve(problem: Problem, method: Method, origin: Origin, watch: Watcher) -> 
         stop = watch(iterate(seen), dict)
         return stop is not None
 
-    stop: str | None = None
     result = problem._minimize(origin.x, max_iter=0, **options)
     if not callback(result):
         left = max(method.steps - origin.step, 0)
@@ -110,7 +109,7 @@ def _optimize(problem: Problem, method: Method, origin: Origin, seed: int, watch
     def saved() -> dict[str, Any]:
         return {"optimizer": optimizer.state_dict(), "gtol": default}
 
-    step = origin.step
+    step, shares = origin.step, problem.lr_shares or [1.0] * len(x)
     while True:
         # Each step has a seed of its own, so a resumed run draws the same batches.
         reseed(derived(seed, step), accelerators=not x[0].is_cpu)
@@ -135,8 +134,8 @@ def _optimize(problem: Problem, method: Method, origin: Origin, seed: int, watch
             return End(now, "finished", "an objective with kinks or noise has no convergence test")
         if stop or step >= method.steps:
             return End(now, stop or Status.MAX_ITER, message)
-        for group in optimizer.param_groups:
-            group["lr"] = now.lr
+        for group, share in zip(optimizer.param_groups, shares, strict=True):
+            group["lr"] = share * method.lr(step)
         try:
             optimizer.step(grads=grads)
         except FloatingPointError as error:

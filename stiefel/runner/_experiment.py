@@ -4,7 +4,7 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from .. import problems
 from ..problems import Problem
 from ._config import Config, bundled, plain
 from ._descent import reseed
-from ._method import OPTIMIZERS, Method, requested, resolve
+from ._method import OPTIMIZERS, Method, all_keys, requested, resolve
 from ._settings import Given, Setting, absolute, bind, brief, convert, settings_of, unknown
 
 TOP = {
@@ -40,18 +40,20 @@ class Plan:
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
-        top, given = bind(TOP, config.table(""), ""), config.table("problem")
-        if not 0 <= top["seed"] < 2**63:
-            raise ValueError(f"seed must be from 0 to 2^63 − 1, not {brief(top['seed'])}")
-        top["device"] = _device(top["device"])
+        given = config.table("problem")
         if "name" not in given:
             raise ValueError(
-                'problem.name is missing: under [problem], give one from `stiefel list` or "FILE.py:build"'
+                "problem.name is missing: give one from `stiefel list`, or FILE.py:build"
             )
         name, builder = find_builder(given.pop("name"))
         settings = problem_settings(builder)
         if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(builder).parameters.values()):
             settings = {key: Setting(Any, None) for key in given} | settings
+        _require_placed(config, {"": TOP, "problem.": settings, "optimizer.": all_keys()})
+        top = bind(TOP, config.table(""), "")
+        if not 0 <= top["seed"] < 2**63:
+            raise ValueError(f"seed must be from 0 to 2^63 − 1, not {brief(top['seed'])}")
+        top["device"] = _device(top["device"])
         values = bind(settings, given, "problem.")
         for key in given:
             if isinstance(values[key], Path) and not values[key].exists():
@@ -146,6 +148,16 @@ def find_builder(given: Given) -> tuple[str, Callable[..., Problem]]:
         own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module_name]
         raise unknown(f"function in {path.name}", function, own)
     return f"{path}:{function}", getattr(module, function)
+
+
+def _require_placed(config: Config, tables: Mapping[str, Collection[str]]) -> None:
+    """Raise for a key that belongs in another table."""
+    for key in sorted(config.values.keys() - {"problem.name"}):
+        name = key.rpartition(".")[2]
+        homes = [prefix + name for prefix, keys in tables.items() if name in keys]
+        if homes and key not in homes:
+            where = "" if "." in homes[0] else " It goes above the first table"
+            raise ValueError(f"unknown key {key!r}: did you mean {homes[0]}?{where}")
 
 
 def _device(name: str) -> str:

@@ -30,6 +30,7 @@ _METHOD_HELP = {
     "lr": 'For the objective divided by its scale. "auto" also picks momentum and schedule.',
     "schedule": 'How lr falls over the steps. With a number for lr, the default is "constant".',
     "warmup": "The steps over which lr first rises from zero.",
+    "momentum": 'With lr = "auto", the default suits the problem.',
     "fallback": "The solver to run instead on a problem that is badly conditioned.",
 }
 
@@ -59,7 +60,7 @@ def _section(
     for key, (kind, default) in settings.items():
         if key in help:
             text = help[key][0].upper() + help[key][1:]
-            lines += ["", *textwrap.wrap(text, 100, initial_indent="# ", subsequent_indent="# ")]
+            lines += ["", *(f"# {s}" for s in textwrap.wrap(text, 98, break_on_hyphens=False))]
         if key in given:
             lines.append(_assignment(key, given[key]))
         elif plain(default) is None:

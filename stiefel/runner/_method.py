@@ -1,6 +1,5 @@
 """The [optimizer] table: which method runs, and with what settings."""
 
-import inspect
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -86,6 +85,12 @@ def settings_for(name: str | None) -> dict[str, Setting]:
     return {**_COMMON, **_OF_OPTIMIZERS, **settings_of(OPTIMIZERS[name], skip)}
 
 
+@cache
+def all_keys() -> frozenset[str]:
+    """The keys that some method takes."""
+    return frozenset(key for name in (*OPTIMIZERS, None) for key in settings_for(name))
+
+
 def requested(config: Config) -> dict[str, Any]:
     """The checked values that the config gives in [optimizer].
 
@@ -95,11 +100,10 @@ def requested(config: Config) -> dict[str, Any]:
     given = config.table("optimizer")
     name = convert(given["name"], str, "optimizer.name") if "name" in given else None
     settings = settings_for(name)
-    anyones = {key for other in (*OPTIMIZERS, None) for key in settings_for(other)}
     switched = name is not None and "optimizer.name" not in config.inherited
     for key in list(given):
         inherited = f"optimizer.{key}" in config.inherited
-        foreign = key in anyones and key not in settings
+        foreign = key in all_keys() and key not in settings
         if switched and inherited and (foreign or key == "fallback"):
             del given[key]
         elif foreign:
@@ -159,8 +163,8 @@ def _require_solvable(name: str, problem: Problem) -> None:
 
 def _tuned(name: str, problem: Problem) -> dict[str, Any]:
     """What lr = "auto" stands for."""
-    settles = problem.smooth and not (problem.penalty and problem.penalty.weight)
     if name.endswith("SGD"):
+        settles = problem.smooth and not (problem.penalty and problem.penalty.weight)
         # Nesterov's constants, with half the step because the canonical metric doubles rotations.
         lr = problem.scale / (2 * (problem.curvature or _curvature(problem)))
         root = math.sqrt(2 * (problem.condition or 200))
@@ -175,7 +179,7 @@ def _tuned(name: str, problem: Problem) -> dict[str, Any]:
     # Adam moves each entry by about lr, and Muon turns a matrix by lr radians.
     entry = min(float(x.abs().square().mean().sqrt()) or 1.0 for x in problem._start)
     lr = 0.1 * (1 if name.endswith("Muon") else entry)
-    return {"lr": _round(lr), "schedule": "exponential" if settles else "cosine"}
+    return {"lr": _round(lr), "schedule": "cosine"}
 
 
 def _curvature(problem: Problem) -> float:

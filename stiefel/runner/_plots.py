@@ -41,12 +41,8 @@ def convergence(folders: Sequence[Path], path: Path) -> Path:
     curves = [curve for folder in folders for curve in _curves(folder, len(folders) > 1)]
     if not curves:
         raise ValueError(f"{folders[0]} has no steps to plot")
-    # Next to a known optimum, the objective itself is a flat line.
-    gaps = all(curve.result.get("optimum") is not None for curve in curves)
-    for curve in curves if gaps else ():
-        curve.metrics["objective"] = abs(curve.metrics["objective"] - curve.result["optimum"])
     names = {
-        "objective": "|objective − optimum|" if gaps else "objective",
+        "objective": _subtract_limits(curves),
         "grad_norm": "gradient norm",
         "residual": "residual",
     }
@@ -66,6 +62,8 @@ def convergence(folders: Sequence[Path], path: Path) -> Path:
         values = values[np.isfinite(values)]
         if (values > 0).any() and (key != "objective" or 0 <= 30 * values.min() < values.max()):
             row[0].set_yscale("log", nonpositive="mask")
+            if key == "residual":  # on a scale where rounding noise looks as small as it is
+                row[0].set_ylim(values.max() / 1e4, values.max() * 100)
         row[0].set_ylabel(name)
     grid[-1, 0].set_xlabel("steps")
     grid[-1, 1].set_xlabel("seconds")
@@ -80,6 +78,23 @@ def convergence(folders: Sequence[Path], path: Path) -> Path:
             lines, labels, loc="outside lower center", ncols=columns, title=more, fontsize=9
         )
     return _save(figure, path)
+
+
+def _subtract_limits(curves: Sequence[_Curve]) -> str:
+    """Show the objective's distance from its limit, where that is known. Returns the axis label.
+
+    Near the limit, the objective itself is a flat line.
+    """
+    first = curves[0].result
+    if all(curve.result.get("optimum") is not None for curve in curves):
+        key, label = "optimum", "|objective − optimum|"
+    elif len(curves) == 1 and first.get("status") == "converged":
+        key, label = "objective", f"|objective − {first['objective']:.7g}|".replace("− -", "+ ")
+    else:
+        return "objective"
+    for curve in curves:
+        curve.metrics["objective"] = abs(curve.metrics["objective"] - curve.result[key])
+    return label
 
 
 def _curves(folder: Path, named: bool) -> Iterator[_Curve]:

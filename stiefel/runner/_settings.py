@@ -83,6 +83,8 @@ def convert(given: Given, kind: Any, key: str) -> Any:
     readings = [given.value]
     if given.text is not None:  # a file may be called 2024, and a list needs no brackets
         readings += [given.text, _parse(f"[{given.text}]")]
+        if given.value == given.text and "," in given.text and describe(kind):
+            readings.reverse()
     for reading in readings:
         value = _fit(reading, kind, given.folder)
         if value is not _MISFIT:
