@@ -26,8 +26,12 @@ class Gram:
         """BX."""
         return mm(self.b, x) if self.sparse else self.b @ x
 
+    def whiten(self, x: Tensor) -> Tensor:
+        """LᴴX, which takes M-orthonormal columns to orthonormal ones."""
+        return x * self.root if self.sparse else self.factor.mH @ x
+
     def color(self, x: Tensor) -> Tensor:
-        """L⁻ᴴX, which takes orthonormal columns to M-orthonormal ones."""
+        """L⁻ᴴX, the inverse of `whiten`."""
         if self.sparse:
             return x / self.root
         return torch.linalg.solve_triangular(self.factor.mH, x, upper=True)

@@ -86,6 +86,9 @@ class GeneralizedStiefel(Manifold):
     def _polish(self, x: Tensor) -> Tensor:
         return self._apply(_cholesky_qr, x)
 
+    def _spectral(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._apply(_spectral, x, v)
+
     def _mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         """Measured in the metric, so that Adam's steps don't depend on the units of B."""
         r = self.gradient(x, g)
@@ -159,9 +162,13 @@ def _cholesky_qr(b: Gram, z: Tensor) -> Tensor:
 
 def _orthonormalize(b: Gram, z: Tensor) -> Tensor:
     """`_cholesky_qr` for any Z. A plain QR comes first, because ZᴴBZ squares Z's condition."""
-    if b.sparse:
-        return _cholesky_qr(b, _cholesky_qr(b, b.color(_linalg.qr(z * b.root))))
-    return _cholesky_qr(b, b.color(_linalg.qr(b.factor.mH @ z)))
+    q = _cholesky_qr(b, b.color(_linalg.qr(b.whiten(z))))
+    return _cholesky_qr(b, q) if b.sparse else q  # whose M may be far from B
+
+
+def _spectral(b: Gram, x: Tensor, v: Tensor) -> Tensor:
+    """Muon's direction, with the spectral norm measured in M."""
+    return _tangent(b, x, b.color(_linalg.matrix_sign(b.whiten(v))))
 
 
 def _nearest(b: Gram, z: Tensor) -> Tensor:

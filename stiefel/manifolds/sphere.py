@@ -42,7 +42,7 @@ class Sphere(Manifold):
         """The largest |‖x‖² − 1| of its vectors, one value a matrix."""
         self._check(x, "x")
         x = widen(x)
-        return (self._dot(x, x) - 1).abs().amax(_matrix_dims(x))
+        return (self._dot(x, x) - 1).abs().amax(_matrix_dims(x)).expand(x.shape[:-2])
 
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         """v − x·Re(xᴴv)."""

@@ -23,7 +23,6 @@ from ._space import Space
 from ._starts import starts
 from ._trust_region import trust_region
 
-
 _METHODS = {
     "bb": Method(bb, (), 50_000, 2000),
     "cg": Method(cg, ("precondition",), 20_000, 500),

@@ -53,13 +53,15 @@ def search(
     for _ in range(_TRIALS):
         point = problem.move(start, direction if t == 1 else direction * t)
         trial = Step(t, point, dot(point.covector, direction))
+        fell = point.fun <= reference + _DECREASE * t * slope
+        level = point.fun <= reference + blur and trial.slope <= -0.9 * slope
+        # A wrong gradient also makes short steps look level, but its slope doesn't ease.
+        eased = flatness if high is None or point.fun < reference - blur else min(flatness, 0.9)
         if not point.finite:
             high, failure = trial, Status.NON_FINITE
-        elif point.fun > reference + _DECREASE * t * slope and not (
-            point.fun <= reference + blur and trial.slope <= -0.9 * slope
-        ):
+        elif not (fell or level):
             high = trial
-        elif abs(trial.slope) <= -flatness * slope or (t == longest and trial.slope < 0):
+        elif abs(trial.slope) <= -eased * slope or (t == longest and trial.slope < 0):
             return trial
         elif trial.slope > 0 or point.fun > low.point.fun + blur:
             high = trial
@@ -71,7 +73,7 @@ def search(
         t = _interpolate(low, high, blur)
         if high.t - low.t <= 0.01 * low.t or t * length <= problem.objective.eps**2 * problem.size:
             break
-    return low if low.t > 0 else failure
+    return low if low.point.fun < start.fun - problem.noise else failure
 
 
 def _extrapolate(slope: float, low: Step) -> float:

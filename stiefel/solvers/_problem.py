@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._geometry import Linear
+from ._geometry import Geometry, Linear
 from ._objective import Objective, Product
 from ._result import Status
 from ._space import Parts, Space
@@ -108,25 +108,19 @@ class Problem:
         ε·‖egrad‖. Their sum over ε is a scale that holds for a start at the solution, for a
         minimum of zero and for an objective with a constant added, where ‖grad f(x₀)‖ or |f| fail.
         """
-        space, probes, covectors = self.space, [], []
-        parts = zip(space.factors, point.x, self.x0, space.split(point.egrad), strict=True)
-        for factor, x, x0, g in parts:
-            manifold, noise = factor.manifold, _noise(x)
-            typical = max(norm(x), norm(x0)) / math.sqrt(x.numel()) or 1.0
-            floor = typical * (0.1 if manifold._fixed_norm else 1e-4)
-            spread, scrambled = noise * (x.abs() + floor), noise * g
-            v, covector = factor.tangent(x, spread), factor.cotangent(x, scrambled)
-            # In few dimensions a random vector may be all but normal.
-            probes.append(v if manifold._flat else v * (norm(spread) / (norm(v) or 1.0)))
-            covectors.append(
-                covector if manifold._flat else covector / (norm(covector) or 1.0) * norm(g)
-            )
-        probe = space.flatten(probes)
+        space, egrad = self.space, point.egrad
+        probes = map(_probe, space.factors, point.x, self.x0)
+        probe = space.flatten(list(probes))
         change = self._difference(point, probe).nan_to_num(0.0, 0.0, 0.0)
-        projection = self.measure(point.x, space.flatten(covectors))
+        # A mask drops entries exactly, where a curved manifold subtracts its normal part.
+        parts = zip(space.manifolds, space.split(egrad), space.split(point.covector), strict=True)
+        projection = math.hypot(*(norm(c if manifold._flat else g) for manifold, g, c in parts))
+        if not space.isotropic:
+            sample = space.cotangent(point.x, _noise(egrad) * egrad)
+            projection *= self.measure(point.x, sample) / (norm(sample) or 1.0)
         self.scale = self.measure(point.x, change) + projection
         self.steepness = max(projection, abs(point.fun) / (norm(probe) or self.size))
-        terms = abs(point.fun) + dot(point.egrad.abs(), space.flatten(point.x).abs())
+        terms = abs(point.fun) + dot(egrad.abs(), space.flatten(point.x).abs())
         self.noise = self.objective.eps * (terms + abs(dot(change, probe)))
         if not math.isfinite(self.scale + self.noise):
             self.scale = self.noise = 0.0
@@ -147,6 +141,16 @@ class Problem:
         reach = math.sqrt(self.objective.eps) * (norm(self.space.flatten(point.x)) or self.size)
         ahead = self.move(point, v * (reach / length))
         return self.space.cotangent(point.x, ahead.covector - point.covector) * (length / reach)
+
+
+def _probe(geometry: Geometry, x: Tensor, x0: Tensor) -> Tensor:
+    """A random tangent vector whose entries are about as large as those of `x`, but never zero."""
+    manifold = geometry.manifold
+    typical = max(norm(x), norm(x0)) / math.sqrt(x.numel()) or 1.0
+    spread = _noise(x) * (x.abs() + typical * (0.1 if manifold._fixed_norm else 1e-4))
+    v = geometry.tangent(x, spread)
+    # In few dimensions a random vector may be all but normal.
+    return v if manifold._flat else v * (norm(spread) / (norm(v) or 1.0))
 
 
 def _noise(like: Tensor) -> Tensor:

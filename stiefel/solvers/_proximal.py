@@ -109,6 +109,7 @@ def proximal(problem: PenalizedProblem) -> Iterates:
         yield point
         return Status.NON_FINITE
     values = deque([point.fun], maxlen=_WINDOW)
+    ceiling = point.fun
     t: float | None = None
     short = False
     while True:
@@ -122,7 +123,7 @@ def proximal(problem: PenalizedProblem) -> Iterates:
         measure = max(norm(y - x) / t, norm(covector))
         yield _AimedPoint(point.x, point.fun, point.egrad, point.covector, measure, t=t)
 
-        trial = _backtrack(problem, point, space.tangent(point.x, y - x), t, max(values))
+        trial = _backtrack(problem, point, space.tangent(point.x, y - x), t, ceiling)
         if isinstance(trial, Status):
             return trial
         change = space.cotangent(trial.x, trial.egrad + subgradient) - covector
@@ -132,6 +133,7 @@ def proximal(problem: PenalizedProblem) -> Iterates:
         t = 2 * t if sy == 0 else sy / norm(change) / norm(change) if short else dot(s, s) / sy
         point = trial
         values.append(point.fun)
+        ceiling = min(ceiling, max(values))  # or the allowance for rounding would add up
 
 
 def _backtrack(
@@ -140,7 +142,8 @@ def _backtrack(
     length = norm(step)
     failure = Status.STALLED
     share = 1.0 if length <= problem.longest else problem.longest / length
-    while share * length > problem.objective.eps**2 * problem.size:
+    shortest = min(length / 2, problem.objective.eps * norm(problem.space.flatten(point.x)))
+    while share * length > shortest and share > 1e-40:
         trial = problem.move(point, step * share)
         if not trial.finite:
             failure = Status.NON_FINITE

@@ -77,7 +77,8 @@ class Run:
         status = monitor.verdict(point)
         while status is None:
             status = self._iterate(iterates, monitor, rule.max_iter)
-        best = problem.finish(monitor.best) if monitor.nit else monitor.best
+        moved = monitor.nit > 0 or status is Status.CONVERGED
+        best = problem.finish(monitor.best) if moved else monitor.best
         self._keep(_Outcome(best, status, problem.gtol, self.start), problem.noise)
         return self.interruption is None
 
