@@ -125,18 +125,19 @@ def _is_header(rows: list[Row], numeric: list[int], layout: Layout) -> bool:
             f"line {line} has {word} among numbers: correct it, or set header=true if the line "
             "names the columns"
         )
-    if not _step(over):
+    # Rising integers: pandas' default names, years, wavelengths, or just data.
+    if not all(map(is_whole, over)) or any(a >= b for a, b in pairwise(map(int, over))):
         return False
-    # Evenly spaced integers: pandas' default names, years, wavelengths, or just data.
+    years = all(1800 <= int(cell) <= 2100 for cell in over)
     stands_out = len(below) >= 3 and any(
         not any(is_whole(other[j]) for other in below) for j in numeric
     )
     if stands_out and [cell.strip() for cell in cells] == list(map(str, range(len(cells)))):
         layout.notices.append(f"took line {line} for column names: set header=false if it is data")
         return True
-    if stands_out and len(over) >= 3:
+    if stands_out and (len(over) >= 3 or years):
         raise ValueError(doubt)
-    if len(over) >= 3 or stands_out:
+    if stands_out or (len(over) >= 2 and years) or (len(over) >= 3 and _step(over)):
         layout.notices.append(f"took line {line} for data: set header=true if it names the columns")
     return False
 

@@ -109,6 +109,11 @@ def _numeric(grid: Grid, names: list[str], given: list[str], notices: list[str])
                 f"{row}: {quoted(cell)} has another decimal mark than the rest of the file: "
                 "use one mark, or set decimal= and columns="
             )
+        if is_number(cell.strip(" []{};")):
+            raise ValueError(
+                f"{row}: {quoted(cell)} looks like part of a printed array: remove the brackets "
+                "and semicolons, or pick other columns with columns="
+            )
         shown.append(f"{quoted(names[j])} ({quoted(cell)})")
     if text:
         more = f" and {len(text) - len(shown)} more" if len(text) > len(shown) else ""
@@ -141,7 +146,8 @@ def _positions(columns: Columns, names: list[str]) -> list[int]:
                 raise ValueError(f"has {quoted(column)} at the positions {found}: pick by position")
             chosen += found
         elif bounds := re.fullmatch(r"(-?\d+)?:(-?\d+)?", column):
-            chosen += every[slice(*(bound and int(bound) for bound in bounds.groups()))]
+            start, stop = (int(bound) if bound else None for bound in bounds.groups())
+            chosen += every[start:stop]
         else:
             near = difflib.get_close_matches(column, names, 1)
             hint = f"did you mean {quoted(near[0])}?" if near else f"it has {_listed(names)}"

@@ -12,10 +12,8 @@ from typing import Any
 _MONTHS = "jan|feb|mar|march|apr|april|may|jun|june|jul|july|aug|sep|sept|oct|nov|dec"
 # What a spreadsheet would take for a formula, a number, a date or a truth value.
 _NOT_TEXT = re.compile(
-    rf"""\s*(
-        [-=+@＝＋－＠'].* | [\t\r\n].* | true | false
-        | [$€£(.]?\d[-+\d.,:/\ e%)]* | (\d+[-\ ])?({_MONTHS})[-\ ]?\d+ | \d+[-\ ]({_MONTHS})
-    )\s*""",
+    rf"""[-=+@＝＋－＠'].* | true | false | [$€£(.]?\d[-+\d.,:/\ e%)]*
+    | (\d+[-\ ])?({_MONTHS})[-\ ]?\d+ | \d+[-\ ]({_MONTHS})""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 
@@ -55,4 +53,5 @@ def _cell(cell: Any) -> Any:
     if cell is None or isinstance(cell, int | float):
         return cell
     text = str(cell)
-    return f"'{text}" if _NOT_TEXT.fullmatch(text) else text
+    risky = text.startswith(("\t", "\r", "\n")) or _NOT_TEXT.fullmatch(text.strip())
+    return f"'{text}" if risky else text
