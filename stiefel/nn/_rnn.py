@@ -25,6 +25,8 @@ class OrthogonalRNN(nn.Module):
     would let the state grow or shrink exponentially with time.
     """
 
+    weight_hh_l0: Tensor
+
     def __init__(
         self,
         input_size: int,
@@ -130,7 +132,7 @@ class OrthogonalRNN(nn.Module):
         state = (self.num_layers * (1 + self.bidirectional), *batch, self.hidden_size)
         if hx is not None and hx.shape != state:
             raise ValueError(f"hx has shape {tuple(hx.shape)}, and this input needs {state}")
-        dtype = self.get_parameter("weight_hh_l0").dtype
+        dtype = self.weight_hh_l0.dtype
         for name, given in (("the input", x), ("hx", hx)):
             if given is not None and not _converts(given.dtype, dtype):
                 raise ValueError(

@@ -74,7 +74,8 @@ def test_where_it_is_linear_it_equals_torchs_rnn(batch_first, shape):
 def test_gradients(dtype, device):
     layer = rnn(2, 3, dtype=dtype, device=device)
     x = torch.randn(4, 2, 2, dtype=dtype, device=device, requires_grad=True)
-    names, params = zip(*layer.named_parameters(), strict=True)
+    names, params = zip(*layer.state_dict().items(), strict=True)
+    params = [param.requires_grad_() for param in params]  # plain tensors, as minimize passes
 
     def apply(x, *params):
         return torch.func.functional_call(layer, dict(zip(names, params, strict=True)), x)
