@@ -25,8 +25,8 @@ def multiply(pattern: Pattern, values: Tensor, x: Tensor, adjoint: bool = False)
 
 def _product(pattern: Pattern, values: Tensor, x: Tensor, adjoint: bool) -> Tensor:
     if torch.is_grad_enabled() and (values.requires_grad or x.requires_grad):
-        return _Product.apply(pattern, values, _plain(x), adjoint)
-    return _product_kernel(pattern, values.detach(), _plain(x.detach()), adjoint)
+        return _Product.apply(pattern, values, plain(x), adjoint)
+    return _product_kernel(pattern, values.detach(), plain(x.detach()), adjoint)
 
 
 def _sampled(pattern: Pattern, g: Tensor, x: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class _Product(torch.autograd.Function):
         if g is None:
             return None, None, None, None
         values, x = ctx.saved_tensors
-        g = _plain(g)
+        g = plain(g)
         d_values = d_x = None
         if x is not None:
             d_values = _sampled(ctx.pattern, *((x, g) if ctx.adjoint else (g, x)))
@@ -78,7 +78,7 @@ def _product_kernel(pattern: Pattern, values: Tensor, x: Tensor, adjoint: bool) 
     if adjoint:
         pattern, order = pattern.transposed
         values = values.index_select(0, order).conj()
-    values, width = _plain(values), x.shape[1]
+    values, width = plain(values), x.shape[1]
     if not (values.numel() and width):
         return x.new_zeros(pattern.shape[0], width)
     with full_precision():
@@ -99,10 +99,31 @@ def _sampled_kernel(pattern: Pattern, g: Tensor, x: Tensor) -> Tensor:
     if not (zeros.numel() and x.shape[1]):
         return zeros
     with full_precision():
-        a = torch.sparse.sampled_addmm(pattern.matrix(zeros), g, _plain(x.conj()).T, beta=0)
+        a = torch.sparse.sampled_addmm(pattern.matrix(zeros), g, plain(x.conj()).T, beta=0)
     return a.values().detach()
 
 
-def _plain(x: Tensor) -> Tensor:
+def plain(x: Tensor) -> Tensor:
     """`x` as the sparse kernels need it: contiguous, with no lazy conjugation or negation."""
-    return x.resolve_conj().resolve_neg().contiguous()
+    x = x.resolve_conj().resolve_neg()
+    if x.is_contiguous():
+        return x
+    large = x.is_cpu and x.ndim == 2 and x.numel() >= 1 << 14 and not x.is_complex()
+    return _ByRows.apply(x) if large and x.T.is_contiguous() else x.contiguous()
+
+
+class _ByRows(torch.autograd.Function):
+    """`contiguous()` for a matrix stored by columns, as a layer's input and output are.
+
+    Shuffling the channels of one pixel is a transposition, and torch vectorises only that one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        size = x.numel()
+        pixel = x.detach().as_strided((1, size, 1, 1), (size, 1, size, size))
+        return torch.native_channel_shuffle(pixel, x.shape[1]).view(x.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Tensor:
+        return g

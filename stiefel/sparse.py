@@ -152,13 +152,20 @@ class _Assemble(torch.autograd.Function):
 def _assemble(values: Tensor, a: Tensor, support: _Support) -> Tensor:
     values, indices = values.resolve_conj().contiguous(), _indices(a)
     if a.layout != torch.sparse_coo:
+        starts, others = indices
         return torch.sparse_compressed_tensor(
-            *indices, values, a.shape, layout=a.layout, device=a.device, check_invariants=False
+            starts,
+            others,
+            values,
+            a.shape,
+            layout=a.layout,
+            device=a.device,
+            check_invariants=False,
         )
     if support.places is not None:
         indices = (torch.stack([support.pattern.rows(), support.pattern.col]).long(),)
     return torch.sparse_coo_tensor(
-        *indices, values, a.shape, device=a.device, is_coalesced=True, check_invariants=False
+        indices[0], values, a.shape, device=a.device, is_coalesced=True, check_invariants=False
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._pattern import Pattern, PatternCache
-from .._spmm import multiply
+from .._spmm import multiply, plain
 from ._sparse_input import check_shape, entries, random_places
 
 _PATTERNS: PatternCache[Pattern] = PatternCache()
@@ -135,7 +135,7 @@ class SparseLinear(nn.Module):
         if x.is_meta:
             return x.new_empty(*batch, self.out_features)
         columns = x.reshape(batch.numel(), self.in_features).T
-        y = multiply(self._pattern(), self.values, columns).T.contiguous()
+        y = plain(multiply(self._pattern(), self.values, columns).T)
         if self.bias is not None:
             y = y + self.bias
         if y.dtype == torch.float32 and torch.is_autocast_enabled(y.device.type):

@@ -86,6 +86,19 @@ def test_equals_a_masked_linear_layer(device, batch, n_in, n_out, density, dtype
     assert_close(found, (d_x, d_bias, d_weight[weight != 0]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_a_large_batch(dtype, device):
+    layer = SparseLinear.random(173, 131, 0.05, bias=False, device=device, dtype=dtype)
+    weight = dense(layer).double().requires_grad_()
+    x = torch.randn(152, 173, device=device, dtype=dtype)[3:].requires_grad_()
+    y, expected = layer(x).relu_(), (x.double() @ weight.T).relu()
+    g = torch.randn_like(y)
+    d_x, d_weight = torch.autograd.grad(expected, (x, weight), g.double())
+    found = y, *torch.autograd.grad(y, (x, layer.values), g)
+    for ours, exact in zip(found, (expected, d_x, d_weight[weight != 0]), strict=True):
+        assert (ours - exact).norm() < 10 * torch.finfo(dtype).eps * exact.norm()
+
+
 def test_second_derivatives(device):
     layer = SparseLinear(A, device=device, dtype=torch.complex128)
     x = torch.randn(2, 4, device=device, dtype=torch.complex128, requires_grad=True)
