@@ -114,6 +114,10 @@ class _Pencil:
         self.gtol = max(precision(dtype) * min(smallest, self.scale), rounding)
         self.accuracy = 1e-7 if eps < 1e-10 else 1e-4
         self.noise = 8 * _EPS * spectrum.radius  # in the reference values themselves
+        # A wanted eigenvalue may lie at the far end, as when A has a rank below `rank`.
+        depths = spectrum.top - np.atleast_1d(spectrum.bottom if self.known is None else self.known)
+        deep = depths > 10 * self.noise
+        self.least_depth = float(np.min(depths, where=deep, initial=self.width)) or 1.0
 
     def ritz(self, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The best eigenvalues and eigenvectors in the span of `x`."""
@@ -144,7 +148,7 @@ class _Pencil:
         image = self.mass(basis)
         theta, q = np.linalg.eigh(basis.conj().T @ (self.a @ basis))
         reach = self.spectrum.top - shift
-        weights = reach / np.maximum(self.spectrum.top - theta, 10 * self.noise)
+        weights = reach / np.maximum(self.spectrum.top - theta, self.least_depth)
         inside = basis.conj().T @ r
         w = solve(r - image @ inside) @ ((q * weights) @ q.conj().T)
         w -= basis @ (image.conj().T @ w - inside / reach)

@@ -13,7 +13,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh, splu
 
-from ._inputs import Array, dense
+from ._inputs import Array, dense, require_size
 
 Solve = Callable[[np.ndarray], np.ndarray]
 
@@ -66,6 +66,8 @@ class Spectrum:
             self.values, self.bottom, self.top = everything, everything[0], everything[-1]
             self.radius = float(max(-self.bottom, self.top))
             return
+        size = min(n, 2 * count + 30)
+        require_size("the Lanczos basis", n, size)
         self.values = None
         self._first = np.random.default_rng(0).standard_normal([n]).astype(a.dtype)
         mass = {} if b is None else {"M": b, "Minv": self._operator(factor(b))}
@@ -76,7 +78,6 @@ class Spectrum:
         self.top = self._lanczos(lifted, 1, which="LA", tol=1e-3, **mass)[0] - lift
         self.bottom = self._lanczos(lifted, 1, which="SA", tol=1e-3, **mass)[0] - lift
         with suppress(ArpackError):
-            size = min(n, 2 * count + 30)
             self.values = (
                 self._lanczos(lifted, count, which="SA", ncv=size, maxiter=30, **mass) - lift
             )

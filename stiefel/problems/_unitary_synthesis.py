@@ -44,7 +44,7 @@ def unitary_synthesis(
         target: a unitary matrix of size 2^qubits. Without one, the quantum Fourier transform.
         qubits: the number of qubits: that of the target, or 3.
         gates: the number of gates. The default has half as many parameters again as a general
-            unitary needs, which is 11 gates for 3 qubits and 42 for 4.
+            unitary needs, which is 11 gates for 3 qubits and 43 for 4.
     """
     if target is None:
         qubits = 3 if qubits is None else qubits

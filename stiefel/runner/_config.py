@@ -168,6 +168,7 @@ def _advice(text: str, error: ValueError) -> str:
     line = text.split("\n")[int(place[1]) - 1 if place else -1]
     slips = {
         "[“”‘’]": "use straight quotes",
+        "\N{NO-BREAK SPACE}": "retype the spaces in that line, since one is a no-break space",
         r"\\": "write a Windows path in 'single quotes'",
         r"=\s*-?\d+,\d": "write decimals with a point",
         r"=\s*(True|False)": "write true and false in lower case",

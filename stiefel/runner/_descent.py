@@ -1,12 +1,10 @@
 """One descent from one starting point, by an optimizer or a solver."""
 
 import math
-import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from ..problems import Problem
 from ..problems._problem import as_tuple, precision
 from ..solvers import State, Status
 from ._method import SOLVERS, Method
+from ._seeds import derived, reseed
 
 
 @dataclass
@@ -59,18 +58,6 @@ def descend(problem: Problem, method: Method, origin: Origin, seed: int, watch: 
     return End(end.iterate, *problem._review(end.iterate.x, end.iterate.cost, *end[1:]))
 
 
-def reseed(seed: int, accelerators: bool = True) -> None:
-    """Seed torch, NumPy and Python. Seeding the accelerators is the slow part."""
-    (torch if accelerators else torch.default_generator).manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
-
-
-def derived(seed: int, index: int) -> int:
-    """The seed of a run's start or step number `index`."""
-    return random.Random(f"{seed} {index}").getrandbits(63)
-
-
 def _solve(problem: Problem, method: Method, origin: Origin, watch: Watcher) -> End:
     options: dict[str, Any] = {"method": method.name}
     if method.gtol is not None:
@@ -111,7 +98,6 @@ def _optimize(problem: Problem, method: Method, origin: Origin, seed: int, watch
 
     step, shares = origin.step, problem.lr_shares or [1.0] * len(x)
     while True:
-        # Each step has a seed of its own, so a resumed run draws the same batches.
         reseed(derived(seed, step), accelerators=not x[0].is_cpu)
         cost = problem._cost(*x)
         if problem.penalty is not None:
@@ -120,8 +106,11 @@ def _optimize(problem: Problem, method: Method, origin: Origin, seed: int, watch
         norm, residual = _measure(zip(problem._manifolds, x, grads, strict=True))
         now = Iterate(x, step, cost.item(), norm * problem.scale, residual, method.lr(step))
         if default is None:
-            size = math.hypot(*(float(g.norm()) for g in grads))
-            default = precision(x[0].dtype) * size * problem.scale
+            size = math.hypot(
+                *(float(g.to_sparse_coo().norm() if g.is_sparse_csr else g.norm()) for g in grads)
+            )
+            rounding = 30 * torch.finfo(x[0].dtype).eps * size
+            default = max(precision(x[0].dtype) * norm, rounding) * problem.scale
         gtol = default if method.gtol is None else method.gtol
         stop = watch(now, saved)
 

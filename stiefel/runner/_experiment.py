@@ -15,8 +15,8 @@ import torch
 from .. import problems
 from ..problems import Problem
 from ._config import Config, bundled, plain
-from ._descent import reseed
 from ._method import OPTIMIZERS, Method, all_keys, requested, resolve
+from ._seeds import reseed
 from ._settings import Given, Setting, absolute, bind, brief, convert, settings_of, unknown
 
 TOP = {

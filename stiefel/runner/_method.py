@@ -13,6 +13,7 @@ from .. import optim
 from ..manifolds import Manifold
 from ..problems import Problem
 from ._config import Config
+from ._seeds import reseed
 from ._settings import Setting, bind, convert, settings_of, unknown
 
 Solver = Literal["bb", "cg", "lbfgs", "trust-region", "proximal"]
@@ -163,6 +164,8 @@ def _require_solvable(name: str, problem: Problem) -> None:
 
 def _tuned(name: str, problem: Problem) -> dict[str, Any]:
     """What lr = "auto" stands for."""
+    if any(x.layout != torch.strided for x in problem._start):
+        raise ValueError('lr = "auto" is for dense tensors, and x0 is sparse: give optimizer.lr')
     if name.endswith("SGD"):
         settles = problem.smooth and not (problem.penalty and problem.penalty.weight)
         # Nesterov's constants, with half the step because the canonical metric doubles rotations.
@@ -192,8 +195,8 @@ def _curvature(problem: Problem) -> float:
         x = x.detach().requires_grad_()
         parts = zip(x.split([p.numel() for p in start]), start, strict=True)
         point = [(v if p.is_complex() else v.real).view(p.shape).to(p.dtype) for v, p in parts]
-        with torch.random.fork_rng():  # the same batch each time
-            return torch.autograd.grad(problem._cost(*point), x)[0]
+        reseed(0)  # the same batch each time
+        return torch.autograd.grad(problem._cost(*point), x)[0]
 
     start = problem._start
     x = torch.cat([p.detach().flatten() for p in start])

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from .. import __version__, io
@@ -20,8 +21,9 @@ from ..problems import Answer
 from ..solvers import Status
 from . import _config, _folder, _report
 from ._checkpoint import Checkpoint
-from ._descent import End, Iterate, Origin, derived, descend
+from ._descent import End, Iterate, Origin, descend
 from ._experiment import Experiment
+from ._seeds import derived, reseed
 from ._settings import brief
 
 # What may differ when a run resumes.
@@ -198,16 +200,9 @@ def _save(experiment: Experiment, folder: Path, end: End, recorder: _Recorder) -
     x = tuple(part.detach() for part in now.x)
     answer = Answer(x[0] if len(x) == 1 else {f"x{k}": part for k, part in enumerate(x)})
     if problem.answer is not None and end.status != Status.NON_FINITE:
-        torch.manual_seed(experiment.config["seed"])
+        reseed(experiment.config["seed"])
         answer = problem.answer(*x)
-    several = isinstance(answer.solution, Mapping)
-    path = folder / ("solution.npz" if several else "solution.npy")
-    with _folder.replacing(path) as partial, partial.open("wb") as file:
-        if isinstance(answer.solution, Mapping):
-            arrays: Any = {name: t.numpy(force=True) for name, t in answer.solution.items()}
-            np.savez(file, **arrays)
-        else:
-            np.save(file, answer.solution.numpy(force=True))
+    _save_solution(answer.solution, folder)
     for name, (header, rows) in answer.tables.items():
         if name in ("metrics", "sweep") or Path(name).name != name:
             raise ValueError(f"an answer's table can't be called {name!r}: choose a plain new name")
@@ -237,3 +232,22 @@ def _save(experiment: Experiment, folder: Path, end: End, recorder: _Recorder) -
         raise ValueError(f"an answer's value can't be called {key!r}: result.json has its own")
     _folder.write_result(folder, {**result, **answer.values})
     return _folder.read_result(folder)
+
+
+def _save_solution(solution: Tensor | Mapping[str, Tensor], folder: Path) -> None:
+    """One dense tensor as .npy, and anything else as .npz. A sparse tensor is three arrays."""
+    arrays: dict[str, Any] = {}
+    for name, x in ({"x0": solution} if isinstance(solution, Tensor) else solution).items():
+        if x.layout == torch.strided:
+            arrays[name] = x.numpy(force=True)
+        else:
+            x = x.to_sparse_coo().coalesce()
+            parts = {"indices": x.indices(), "values": x.values(), "shape": torch.tensor(x.shape)}
+            arrays |= {f"{name}.{key}": part.numpy(force=True) for key, part in parts.items()}
+    single = isinstance(solution, Tensor) and len(arrays) == 1
+    path = folder / ("solution.npy" if single else "solution.npz")
+    with _folder.replacing(path) as partial, partial.open("wb") as file:
+        if single:
+            np.save(file, arrays["x0"])
+        else:
+            np.savez(file, **arrays)

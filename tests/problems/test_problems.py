@@ -217,3 +217,17 @@ def test_copying_sequences_and_baseline():
 def test_bad_input(build, cause):
     with pytest.raises(ValueError, match=cause):
         build()
+
+
+@pytest.mark.parametrize("which", ["largest", "smallest"])
+@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
+@pytest.mark.parametrize("kind", ["identity", "rank one", "complex", "mass"])
+def test_lanczos_references(monkeypatch, kind, form, which):
+    monkeypatch.setattr(_spectrum, "DENSE_LIMIT", 10)
+    z = normal(60, 60, complex=kind == "complex")
+    a = {"identity": np.eye(60), "rank one": np.outer(z[0], z[0])}.get(kind, z + z.conj().T)
+    b = second_difference(60) if kind == "mass" else None
+    problem = problems.eigenspace(form(a), 3, which, None if b is None else form(b))
+    values = scipy.linalg.eigvalsh(a, b)[:: -1 if which == "largest" else 1][:3]
+    assert_allclose(solved(problem)[1].values["eigenvalues"], values, rtol=1e-7, atol=1e-10)
+    assert problem.optimum == pytest.approx(values.sum(), abs=1e-9)

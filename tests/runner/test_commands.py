@@ -165,3 +165,18 @@ def test_a_narrow_terminal_encoding():
     command = [sys.executable, "-m", "stiefel", "run", "π"]
     done = subprocess.run(command, capture_output=True, env=environment)
     assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize(
+    "method", [["optimizer.name=lbfgs"], ["optimizer.name=RiemannianSGD", "optimizer.lr=0.3"]]
+)
+def test_a_users_sparse_point(cli, layout, method):
+    loss = "lambda w: (sparse.mm(w, torch.ones(3, 1)) - 2).square().sum()"
+    config = own(f"return Problem({loss}, torch.eye(3).to_sparse_{layout}(), SparseSupport())")
+    cli.run(config, *method, "optimizer.steps=0")
+    assert cli.run("out", "--resume", "optimizer.steps=99")["status"] == "converged"
+    solution = np.load("out/solution.npz")
+    assert solution["x0.indices"].tolist() == [[0, 1, 2], [0, 1, 2]]
+    assert solution["x0.values"] == pytest.approx([2, 2, 2])

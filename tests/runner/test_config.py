@@ -158,6 +158,7 @@ def test_bad_arguments(cli, arguments, cause):
         ('[problem]\ndata = "C:\\Users\\a.csv"', "single quotes"),
         ("[problem]\nmu = 0,5\n", "with a point"),
         ("[problem]\nstandardize = True\n", "lower case"),
+        ("seed =\xa03", "no-break space"),
         ("[problems]\nname = 'pca'", "did you mean problem?"),
         ("a = " + "[" * 5000, "nest"),
         ("#" * (_config.MAX_BYTES + 1), "limit"),
