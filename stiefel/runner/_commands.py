@@ -32,13 +32,15 @@ def show(source: str) -> None:
 def run(
     source: str, assignments: Sequence[str], out: Path | None, resume: bool, overwrite: bool
 ) -> int:
+    if overwrite and out is None:
+        raise ValueError("--overwrite needs --out, to say which run to replace")
     config, path = _config.load(source), _config.locate(source)
     if out is not None:
         folder = out.expanduser()
     elif resume and path and path.name == "config.toml" and _folder.holds_run(path.parent):
         folder = Path(source) if Path(source).is_dir() else Path(source).parent
     else:
-        folder = (_folder.latest if resume or overwrite else _folder.fresh)(config.name)
+        folder = (_folder.latest if resume else _folder.fresh)(config.name)
     going_on = resume and _folder.holds_run(folder)
     if going_on and path is None and not assignments:  # the first run's --set needn't be repeated
         saved = _config.load(str(folder.absolute()))
@@ -58,7 +60,7 @@ def run(
             start = _sweep.Sweep(config).run
         else:
             start = partial(_run.run, stack.enter_context(_experiment.Plan.of(config).prepared()))
-        if out is None and not (resume or overwrite):
+        if out is None and not resume:
             folder = _folder.create(config.name)
         stack.enter_context(_folder.claimed(folder))
         if not going_on:

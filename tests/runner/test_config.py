@@ -113,6 +113,7 @@ def test_schedules(cli, noisy, schedule, wanted):
     [
         (["eigenspce"], "did you mean eigenspace?"),
         (["nowhere.toml"], "there is no config"),
+        (["pca", "--overwrite"], "needs --out"),
         (["pca", "problem.rnak=2"], "did you mean problem.rank?"),
         (["pca", "rank=2"], "did you mean problem.rank?"),
         (["pca", "problem.steps=2"], "did you mean optimizer.steps?"),
