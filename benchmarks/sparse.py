@@ -70,12 +70,12 @@ def contenders(layer, x, g):
 
 
 def values_of(a):
-    a = a.detach()
-    return a if a.layout == torch.strided else a._values() if a.is_sparse else a.values()
+    a = a.detach().coalesce() if a.is_sparse else a.detach()
+    return a if a.layout == torch.strided else a.values()
 
 
 def timed(a, call):
-    (a.detach() if a.layout == torch.strided else a.detach().values()).mul_(1)
+    values_of(a).mul_(1)
     sync = torch.cuda.synchronize if a.is_cuda else lambda: None
     sync()
     start = time.perf_counter()
