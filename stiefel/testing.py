@@ -150,7 +150,8 @@ def _directions(problem: Problem, point: Point) -> list[Tensor]:
     if point.grad_norm > problem.objective.eps**0.5 * problem.scale:
         vectors.append(point.covector / norm(point.covector))
     vectors = [problem.space.tangent(point.x, v) for v in vectors]
-    return [v * (problem.size / norm(v)) for v in vectors if norm(v) > 1e-3]
+    # With both signs, the error's even and odd terms can't cancel.
+    return [v * (s * problem.size / norm(v)) for v in vectors if norm(v) > 1e-3 for s in (1, -1)]
 
 
 def _gradient(report: Report, problem: Problem, point: Point) -> None:

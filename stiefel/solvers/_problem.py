@@ -65,7 +65,11 @@ class Problem:
 
     def evaluate(self, x: Parts, graph: bool = False) -> Point:
         value, grads, product = self.objective.evaluate(x, graph)
-        return Point(x, value, self.space.flatten(grads), *self.space.gradient(x, grads), product)
+        covector, size = self.space.gradient(x, grads)
+        if size < 1e4 * self.objective.eps * self.scale:
+            # What rounding leaves of the normal part is no longer small beside the rest.
+            covector, size = self.space.gradient(x, self.space.split(covector))
+        return Point(x, value, self.space.flatten(grads), covector, size, product)
 
     def move(self, point: Point, step: Tensor, graph: bool = False) -> Point:
         """The point along the tangent vector `step`."""

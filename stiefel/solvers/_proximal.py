@@ -74,13 +74,15 @@ class PenalizedProblem(Problem):
         return ends, subgradients
 
     def finish(self, point: Point) -> Point:
-        """A point no higher than `point` that is on the manifold and has exact zeros.
+        """A point next to `point` that is on the manifold and has exact zeros.
 
         A step's end has the zeros but is ‖V‖² off the manifold, and the retraction fills them in.
         So this takes one more step, and returns to the manifold through the non-zeros alone.
+        It takes the longest such step that doesn't rise, or failing that, the one that rises least.
         """
         assert isinstance(point, _AimedPoint)
         allowed = max(64 * self.objective.eps, 4 * self.space.residual(point.x))
+        candidates = []
         for t in (point.t / 4**k for k in range(8)):
             ends, parts = self.aim(point, t)[0], []
             for factor, h, x, y in zip(
@@ -90,11 +92,11 @@ class PenalizedProblem(Problem):
                     parts.append(factor.retract(x, y - x))
                 else:
                     parts.append(y if factor.manifold._flat else restore(factor, h, y))
-            if self.space.residual(parts) <= allowed:
-                sparse = self.evaluate(parts)
-                if sparse.finite and sparse.fun <= point.fun + BLUR * self.noise:
-                    return replace(sparse, grad_norm=point.grad_norm)
-        return point
+            if self.space.residual(parts) <= allowed and (sparse := self.evaluate(parts)).finite:
+                candidates.append(replace(sparse, grad_norm=point.grad_norm))
+                if sparse.fun <= point.fun + BLUR * self.noise:
+                    break
+        return min(candidates, key=lambda candidate: candidate.fun, default=point)
 
 
 def proximal(problem: PenalizedProblem) -> Iterates:

@@ -38,18 +38,20 @@ def tangent_prox(
     rounding = torch.finfo(x.dtype).eps * norm(constraint.squared(base.abs().square()).sqrt())
     # The retraction undoes a violation at the price of the penalty's slope, and the step gains
     # only ‖V‖²/2t.
-    price = 20 * t * penalty.weight * math.sqrt(x.numel() / constraint.gain)
+    price = t * penalty.weight * math.sqrt(x.numel() / constraint.gain)
     damping = 1.0
     for _ in range(_NEWTON_STEPS):
         size, length = norm(error), norm(y - x)
         enough = max(
-            4 * rounding, length**2 / max(price, 100 * length / constraint.gain**0.5, 1e-300)
+            4 * rounding, length**2 / max(price, 10 * length / constraint.gain**0.5, 1e-300)
         )
         if not size > enough:
             break
         derivative, diagonal = penalty._prox_derivative(z, t)
         shift = damping * min(0.1, size)
-        direction = _least_change(constraint, derivative, diagonal, error, shift, enough)
+        direction = _least_change(
+            constraint, derivative, diagonal, error, shift, max(enough / 2, size / 10)
+        )
         slope, s = dot(error, direction), 1.0
         for _ in range(30):
             trial = solve(scaled + s * direction)
@@ -73,10 +75,12 @@ def restore(geometry: Geometry, penalty: _Penalty, y: Tensor) -> Tensor:
         assert constraint is not None
         error = constraint.violation()
         size = norm(error)
-        if not eps < size < 0.9 * last:
+        if not eps < size < math.inf or last / 2 < size < 64 * eps:
             break
         support, last = (y != 0).to(y.dtype.to_real()), size
-        multiplier = _least_change(constraint, support.mul, support, error, 1e-3 * size, 0.0)
+        multiplier = _least_change(
+            constraint, support.mul, support, error, 1e-3 * size, 1e-3 * size
+        )
         y = y + support * constraint.normal(multiplier)
     return y
 
@@ -92,7 +96,6 @@ def _least_change(
     """The Λ with (A·weigh·A* + shift)Λ = −error, by conjugate gradients with Jacobi's scaling."""
     shift = max(shift, torch.finfo(error.dtype).eps) * constraint.gain
     scales = constraint.squared(diagonal) + shift
-    enough = max(enough / 2, 1e-3 * norm(error))
     solution, residual = torch.zeros_like(error), -error
     direction = residual / scales
     rz = dot(residual, direction)
