@@ -8,6 +8,7 @@ import importlib
 import math
 import os
 from array import array
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -75,6 +76,7 @@ class Step:
 
     Args:
         state: nothing, or the momenta; then Adam's second moments; then their running maxima.
+        scratch: an earlier step's, since faulting in fresh memory can take longer than the step.
 
     Attributes:
         trusted: whether every result is finite and orthonormal.
@@ -88,34 +90,45 @@ class Step:
         coefficients: Coefficients,
         spin: float,
         maximize: bool,
+        scratch: Tensor | None,
     ) -> None:
         *batch, rows, columns = xs[0].shape
         dtype = xs[0].dtype
-        self._given = [t for tensors in (xs, *state, gs) for t in tensors]
-        self._packed = [
-            t if t.is_contiguous() and not (t.is_conj() or t.is_neg()) else _pack(t)
-            for t in self._given
-        ]
+        self._given = list(chain(xs, *state, gs))
+        self._packed = self._given if _plain(self._given) else list(map(_pack, self._given))
         self._written = len(self._given) - len(gs)
-        self._pointers = array("Q", [t.data_ptr() for t in self._packed]).tobytes()
+        self._pointers = array("Q", map(Tensor.data_ptr, self._packed)).tobytes()
         self._layout = (
             *(_level, _DTYPES[dtype], torch.get_num_threads(), len(state)),
             *(len(xs), math.prod(batch), rows, columns),
         )
         size = _native_module.scratch_bytes(self._layout)
-        self._scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if scratch is None or scratch.nbytes != size:
+            scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self.scratch = scratch
         numbers = (*coefficients, spin, maximize, *defect_limits(dtype, min(rows, columns)))
         self.trusted: bool = _native_module.propose(
-            self._layout, self._pointers, self._scratch.data_ptr(), numbers
+            self._layout, self._pointers, self.scratch.data_ptr(), numbers
         )
 
     def commit(self) -> None:
         """Write the result to `xs` and `state`."""
-        _native_module.commit(self._layout, self._pointers, self._scratch.data_ptr())
+        _native_module.commit(self._layout, self._pointers, self.scratch.data_ptr())
+        if self._packed is self._given:
+            return
         for given, packed in zip(self._given[: self._written], self._packed, strict=False):
             if packed is not given:
                 given.copy_(packed)
 
 
+def _plain(tensors: list[Tensor]) -> bool:
+    """Whether the tensors' memory holds their values, in row-major order."""
+    return (
+        all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+        and not (tensors[0].is_complex() and any(map(Tensor.is_conj, tensors)))
+    )
+
+
 def _pack(t: Tensor) -> Tensor:
-    return torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t)
+    return t if _plain([t]) else torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t)

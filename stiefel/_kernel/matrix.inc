@@ -52,6 +52,15 @@ struct Simd {
 #endif
   }
 
+  // Number k of v in every lane.
+  INLINE static Vector splat(Vector v, int k) {
+#if defined(__clang__)
+    return v[k] - Vector{};
+#else
+    return __builtin_shuffle(v, decltype(v < v){} + k);
+#endif
+  }
+
   // Transposes W × W numbers: log₂W perfect shuffles.
   INLINE static void transpose(Vector (&v)[W]) {
     UNROLL for (int round = 1; round < W; round *= 2) {
@@ -221,6 +230,7 @@ struct Matrix {
   // Gauss–Jordan elimination in place, PANEL pivots at a time. It doesn't pivot, which suits a
   // matrix whose Hermitian part is positive definite; a failure shows in the step's defect.
   INLINE void invert(Matrix spare) const {
+    if constexpr (!LANES) if (!plane && 2 * rows > W && rows <= W) return invert_in_registers();
     for (int from = 0; from < rows; from += PANEL) {
       const int to = lesser(from + PANEL, rows);
       for (int k = from; k < to; ++k) plane ? eliminate<true>(k, from, to) : eliminate<false>(k, from, to);
@@ -250,6 +260,18 @@ struct Matrix {
  private:
   using Kernel = Products<T, Entry>;
   static constexpr int PANEL = 8;
+
+  INLINE void invert_in_registers() const {
+    V r[W];
+    UNROLL for (int i = 0; i < W; ++i) r[i] = i < rows ? data[i] : V{};
+    UNROLL for (int k = 0; k < W; ++k) {
+      if (k >= rows) break;
+      const V one = unit(k, 0), u = (one == 0 ? r[k] : one) * (1 / r[k][k]);
+      UNROLL for (int i = 0; i < W; ++i) r[i] = (one == 0 ? r[i] : V{}) - S::splat(r[i], k) * u;
+      r[k] = u;
+    }
+    UNROLL for (int i = 0; i < W; ++i) if (i < rows) data[i] = r[i];
+  }
 
   // Pivot k, applied to the rows from … to − 1.
   template <bool COMPLEX>

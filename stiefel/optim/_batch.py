@@ -4,7 +4,9 @@ This is where shards, flattened kernels, sparse values and master copies are dea
 the rules see plain tensors in the working precision. Nothing changes before `store` or `finish`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,8 +15,42 @@ from torch import Tensor, nn
 from .._layout import Constraint, is_sharded
 from .._precision import working
 from ._rule import Group, Rule
+from ._saving import constraints_of
 
 RuleFactory = Callable[[Group, int | Tensor, dict[str, Any], bool], Rule]
+Member = tuple[Tensor, str, Tensor, dict[str, Any]]  # a parameter, its name, gradient and state
+
+_traits = attrgetter("shape", "dtype", "device", "layout")
+
+
+def sort_into_batches(
+    group: Group, grads: list[Tensor | None], states: dict[Tensor, dict[str, Any]]
+) -> Iterable[tuple[Constraint, list[Member]]]:
+    """The group's parameters that have a gradient, sorted into those that can step together."""
+    params, names, capturable = group["params"], group["param_names"], group["capturable"]
+    if len(names) != len(params):  # the user has edited the group
+        names = [f"parameter {i} of its group" for i in range(len(params))]
+    batches: dict[tuple[Any, ...], tuple[Constraint, list[Member]]] = {}
+    kinds: list[Constraint] = []  # a list, because a user's manifold need not be hashable
+    last = None
+    for p, name, g, constraint in zip(params, names, grads, constraints_of(group), strict=True):
+        if g is None or (not p.requires_grad and isinstance(p, nn.Parameter)):
+            continue
+        if constraint is not last:
+            last, manifold = constraint, constraint.manifold
+            if constraint not in kinds:
+                kinds.append(constraint)
+            kind = kinds.index(constraint)
+        form: Any = p.shape
+        if manifold._free and not capturable:
+            form = getattr(p, "device_mesh", None)
+        elif not manifold._stacks or len(form) < 2:
+            form = id(p)
+        state = states.get(p) or {}
+        count = None if capturable else state.get("step")
+        key = (kind, form, type(p), p.dtype, p.device, count, len(state))
+        batches.setdefault(key, (constraint, []))[1].append((p, name, g, state))
+    return batches.values()
 
 
 class Batch:
@@ -25,18 +61,18 @@ class Batch:
         state: for each name that the rule asks for, each parameter's tensor.
         direct: whether `xs` and `state` are the stored tensors, so that `store` is not needed.
         touched: whether the user may have written to a parameter since its last step.
+        scratch: memory that the kernel keeps from one step to the next.
     """
 
-    def __init__(self, group: Group, constraint: Constraint) -> None:
+    def __init__(self, group: Group, constraint: Constraint, members: list[Member]) -> None:
         self.group, self.constraint, self.manifold = group, constraint, constraint.manifold
-        self.params: list[Tensor] = []
-        self.names: list[str] = []
-        self.gs: list[Tensor] = []
-        self.states: list[dict[str, Any]] = []
-        self.touched = False
+        columns: Iterable[list[Any]] = map(list, zip(*members, strict=True))
+        self.params, self.names, self.gs, self.states = columns
+        self.touched = True
+        self.scratch: Tensor | None = None
 
     def prepare(self, make_rule: RuleFactory) -> None:
-        """Set up the rule and its tensors, once all parameters have been added."""
+        """Set up the rule and its tensors."""
         first = self.params[0]
         self.dtype = working(first.dtype)
         self.direct = (
@@ -47,11 +83,8 @@ class Batch:
         if self.touched:
             self.constraint.check(first, self.names[0])
         self.xs = self._homes = self.params
-        self.gs = [
-            g if g.dtype is first.dtype and g.shape == p.shape and g.device == p.device and
-            g.layout is torch.strided and self.direct else self._load_gradient(g, p, name)
-            for g, p, name in zip(self.gs, self.params, self.names, strict=True)
-        ]  # fmt: skip
+        if not (self.direct and first.layout == torch.strided and self._fit(self.gs, self.params)):
+            self.gs = list(map(self._load_gradient, self.gs, self.params, self.names))
         if not self.direct:
             self.xs = [self.constraint.load(p) for p in self.params]
         if self.manifold._flat and not self.manifold._free:
@@ -100,6 +133,12 @@ class Batch:
         """One value a parameter, shaped to broadcast against `stack(xs)`."""
         return values.reshape(() if len(values) == 1 else (-1, *[1] * self.xs[0].ndim))
 
+    def _fit(self, tensors: list[Any], likes: list[Tensor]) -> bool:
+        """Whether each tensor is of its like's kind. With many parameters, this is a hot loop."""
+        if self.manifold._free:
+            return list(map(_traits, tensors)) == list(map(_traits, likes))
+        return list(map(_traits, tensors)) == [_traits(likes[0])] * len(tensors)
+
     def _next_step(self) -> int | Tensor:
         if not self.group["capturable"]:
             return int(self.states[0].get("step", 0)) + 1
@@ -134,14 +173,18 @@ class Batch:
         return stored if self.direct else [self.constraint.load(t) for t in stored]
 
     def _load_moment(self, name: str) -> list[Tensor]:
-        like = self.states[0].get(name)
-        if like is None or self.touched:
-            x = self.xs[0].to(self.dtype)
+        like, x = self.states[0].get(name), self.xs[0]
+        if like is None or self.touched or _traits(like)[1:3] != (self.dtype.to_real(), x.device):
+            x = x.to(self.dtype)
             like = self.manifold._mean_square(x, torch.zeros_like(x))
         return self._find(name, [like] * len(self.params), self.dtype.to_real())
 
     def _find(self, name: str, likes: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         """Each parameter's stored state. It starts at zero, and follows a model that was moved."""
+        with suppress(KeyError):
+            stored = self._stored[name] = [state[name] for state in self.states]
+            if likes[0].dtype == dtype and not self.touched and self._fit(stored, likes):
+                return stored
         device = self.params[0].device
         stored = self._stored[name] = []
         for state, like, param in zip(self.states, likes, self.names, strict=True):

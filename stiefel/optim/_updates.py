@@ -25,7 +25,8 @@ class Update(Protocol):
 def advance(batches: list[Batch]) -> None:
     """Step every batch, or raise and change nothing."""
     updates = [_choose(batch) for batch in batches]
-    readings = iter(read([probe for update in updates for probe in update.probes]))
+    probes = [probe for update in updates for probe in update.probes]
+    readings = iter(read(probes) if probes else ())
     for update in updates:
         update.judge([next(readings) for _ in update.probes])
     for update in updates:
@@ -219,8 +220,9 @@ class _Compiled:
         self.probes: list[Tensor] = []
         state = list(batch.state.values())
         self.step = _kernel.Step(
-            batch.xs, batch.gs, state, coefficients, spin, batch.group["maximize"]
+            batch.xs, batch.gs, state, coefficients, spin, batch.group["maximize"], batch.scratch
         )
+        batch.scratch = self.step.scratch
         self.fallback: _Curved | None = None
 
     def judge(self, readings: list[float]) -> None:

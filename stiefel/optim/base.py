@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from .._precision import full_precision
 from ..manifolds import Manifold
 from ..manifolds.sparse_support import _check_indices
 from . import _gradients, _saving, _updates
-from ._batch import Batch
+from ._batch import Batch, sort_into_batches
 from ._rule import Group, require_range
 
 __all__: list[str] = []
@@ -50,7 +51,8 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             "constraints": None,
             "format": _saving.FORMAT,
         }
-        self._versions: dict[int, int] = {}  # of each parameter, after its last step
+        # For each batch of the last step, by its first parameter: its `_marks` and its scratch.
+        self._seen: dict[int, tuple[Any, Tensor | None]] = {}
         if isinstance(params, nn.Module):
             if manifold is not None:
                 raise ValueError(
@@ -173,57 +175,26 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             batches = self._batches(found)
             _updates.advance(batches)
         for batch in batches:
-            for param, state in zip(batch.params, batch.states, strict=True):
-                if batch.touched:
-                    self.state[param] = state
-                self._versions[id(param)] = param._version
+            if batch.touched:
+                self.state.update(zip(batch.params, batch.states, strict=True))
+        self._seen = {id(b.params[0]): (_marks(b.params), b.scratch) for b in batches}
         if not batches and self._module is not None:
             self._check_module()
         return result
 
     def _batches(self, grads: list[Tensor | None]) -> list[Batch]:
-        batches: dict[tuple[Any, ...], Batch] = {}
-        remaining = iter(grads)
+        batches, start = [], 0
         for group in self.param_groups:
-            params, names = group["params"], group["param_names"]
-            if len(names) != len(params):  # the user has edited the group
-                names = [f"parameter {i} of its group" for i in range(len(params))]
-            capturable = group["capturable"]
-            kinds: dict[int, Constraint] = {}
-            for p, name, constraint in zip(
-                params, names, _saving.constraints_of(group), strict=True
-            ):
-                g = next(remaining)
-                if g is None or (not p.requires_grad and isinstance(p, nn.Parameter)):
-                    continue
-                # Equal constraints share a batch. Manifolds need not be hashable, so by identity.
-                kind = kinds.get(id(constraint))
-                if kind is None:
-                    same = (known for known in kinds.values() if known == constraint)
-                    kind = kinds[id(constraint)] = next(same, constraint)
-                state = self.state.get(p) or {}
-                manifold = kind.manifold
-                if manifold._free and not capturable:
-                    form: Any = getattr(p, "device_mesh", None)
-                elif manifold._stacks and p.ndim >= 2:
-                    form = p.shape
-                else:
-                    form = id(p)
-                count = None if capturable else state.get("step")
-                key = (id(group), id(kind), form, type(p), p.dtype, p.device, count, len(state))
-                batch = batches.get(key)
-                if batch is None:
-                    batch = batches[key] = Batch(group, kind)
-                batch.params.append(p)
-                batch.names.append(name)
-                batch.gs.append(g)
-                batch.states.append(state)
-                if not state or self._versions.get(id(p)) != p._version:
-                    batch.touched = True
-        ready = [b for b in batches.values() if b.manifold._free or b.params[0].numel()]
-        for batch in ready:
-            batch.prepare(type(self)._rule)
-        return ready
+            end = start + len(group["params"])
+            for constraint, members in sort_into_batches(group, grads[start:end], self.state):
+                batch = Batch(group, constraint, members)
+                marks, batch.scratch = self._seen.get(id(batch.params[0]), (None, None))
+                batch.touched = marks != _marks(batch.params) or not all(batch.states)
+                if constraint.manifold._free or batch.params[0].numel():
+                    batch.prepare(type(self)._rule)
+                    batches.append(batch)
+            start = end
+        return batches
 
     def _check_module(self) -> None:
         """Raise if the module has outgrown this optimizer, which would otherwise ignore that."""
@@ -290,7 +261,12 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._versions = {}
+        self._seen = {}
+
+
+def _marks(params: list[Tensor]) -> list[Any]:
+    """What changes when a parameter is written to, other than through `.data`."""
+    return [*map(id, params), *map(attrgetter("_version"), params), params[0].shape]
 
 
 def _check_parameter(param: Tensor, name: str, constraint: Constraint, values: bool) -> None:

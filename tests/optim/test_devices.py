@@ -47,7 +47,7 @@ def test_at_most_one_read_and_no_cpu_tensor(monkeypatch, make, retraction, mode)
         opt = make(groups, manifold=Stiefel(retraction), capturable=mode == "capturable")
         for _ in range(2):
             opt.step(grads=[torch.empty_like(x) for x in xs + free])
-    assert reads == [set() if mode == "capturable" else {"cuda"}] * 2
+    assert reads == ([] if mode == "capturable" else [{"cuda"}] * 2)
     tensors = [t for state in opt.state.values() for t in state.values() if torch.is_tensor(t)]
     assert {t.device.type for t in tensors} == {"cuda"}
 
