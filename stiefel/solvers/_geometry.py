@@ -39,6 +39,8 @@ class Geometry:
         self.ambient = type(manifold).inner is Manifold.inner
         # Whether it is at least close to that, so that a method may learn its own scaling instead.
         self.isotropic = self.ambient
+        # Whether `retract` ignores a vector's normal part, so that `tangent` need not come first.
+        self.projects = False
 
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return self.manifold.tangent(x, v)

@@ -8,35 +8,39 @@ from ._problem import Iterates, Point, Problem
 from ._result import Status
 from ._vectors import dot
 
-_PAIRS = 10
+_PAIRS = 7  # more save few iterations, and push the objective's data out of the cache
 
 
 def lbfgs(problem: Problem) -> Iterates:
-    """L-BFGS on pairs that stay in the ambient space, with only the direction projected.
+    """L-BFGS on pairs that stay in the ambient space.
 
     Transporting every pair would cost more than all the rest, and saves no iterations.
     """
     point = problem.evaluate(problem.x0)
     yield point
-    learn = problem.objective.precondition is None and problem.space.isotropic
-    memory = None
+    space = problem.space
+    learn = problem.objective.precondition is None and space.isotropic
+    x, memory = space.flatten(point.x), None
     while True:
         if memory is None:
             direction, t = -problem.precondition(point, point.covector), None
         else:
-            direction, t = problem.space.tangent(point.x, memory.descent(point)), 1.0
+            direction, t = memory.descent(point), 1.0
+            if not space.projects:
+                direction = space.tangent(point.x, direction)
         step = search(problem, point, direction, t, flatness=0.9)
         if isinstance(step, Status):
             if memory is None:
                 return step
             memory = None
             continue
-        change, point = step.point.covector - point.covector, step.point
+        y, point = step.point.covector - point.covector, step.point
         yield point
-        if (curvature := dot(direction, change)) > 0:
-            memory = memory or _Memory(change, _Diagonal(change) if learn else _Scaled(problem))
-            unit = (step.t * curvature) ** -0.5
-            memory.add(point, direction * (step.t * unit), change.mul_(unit))
+        old, x = x, space.flatten(point.x)
+        s = x - old
+        if (curvature := dot(s, y)) > 0:
+            memory = memory or _Memory(y, _Diagonal(y) if learn else _Scaled(problem))
+            memory.add(point, s, y, curvature)
 
 
 class _Diagonal:
@@ -83,15 +87,17 @@ class _Memory:
 
     def __init__(self, like: Tensor, initial: _Diagonal | _Scaled) -> None:
         self.s, self.y = like.new_zeros(2, _PAIRS, len(like))
+        self.pairs = list(zip(self.s, self.y, strict=True))
         self.r_inverse = like.new_zeros(_PAIRS, _PAIRS)
         self.eye = torch.eye(_PAIRS, dtype=like.dtype, device=like.device).unbind()
         self.initial = initial
         self.count = 0
 
-    def add(self, point: Point, s: Tensor, y: Tensor) -> None:
+    def add(self, point: Point, s: Tensor, y: Tensor, curvature: float) -> None:
         i = self.count % _PAIRS
         self.count += 1
-        self.s[i], self.y[i] = s, y
+        s = torch.mul(s, curvature**-0.5, out=self.pairs[i][0])
+        y = torch.mul(y, curvature**-0.5, out=self.pairs[i][1])
         # Dropping the oldest pair drops its row from R⁻¹, and its column is zero already.
         self.r_inverse[i].zero_()
         self.r_inverse[:, i] = self.eye[i].addmv(self.r_inverse, self.s.mv(y), alpha=-1)

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -74,11 +74,11 @@ class PenalizedProblem(Problem):
         return ends, subgradients
 
     def finish(self, point: Point) -> Point:
-        """A point next to `point` that is on the manifold and has exact zeros.
+        """A point beside `point` that is on the manifold and has exact zeros.
 
         A step's end has the zeros but is ‖V‖² off the manifold, and the retraction fills them in.
         So this takes one more step, and returns to the manifold through the non-zeros alone.
-        It takes the longest such step that doesn't rise, or failing that, the one that rises least.
+        If no such step goes down, the one that rises least is worth it for its zeros.
         """
         assert isinstance(point, _AimedPoint)
         allowed = max(64 * self.objective.eps, 4 * self.space.residual(point.x))
@@ -93,10 +93,16 @@ class PenalizedProblem(Problem):
                 else:
                     parts.append(y if factor.manifold._flat else restore(factor, h, y))
             if self.space.residual(parts) <= allowed and (sparse := self.evaluate(parts)).finite:
-                candidates.append(replace(sparse, grad_norm=point.grad_norm))
+                sparse.grad_norm = point.grad_norm
                 if sparse.fun <= point.fun + BLUR * self.noise:
-                    break
+                    return sparse
+                if _zeros(parts) > _zeros(point.x):
+                    candidates.append(sparse)
         return min(candidates, key=lambda candidate: candidate.fun, default=point)
+
+
+def _zeros(parts: Parts) -> int:
+    return sum(int((x == 0).sum()) for x in parts)
 
 
 def proximal(problem: PenalizedProblem) -> Iterates:

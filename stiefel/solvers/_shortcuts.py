@@ -27,6 +27,7 @@ class _StiefelGeometry(Geometry):
         super().__init__(manifold, like)
         if isinstance(manifold, Stiefel):
             self.ambient, self.isotropic = manifold.metric == "euclidean", True
+            self.projects = not isinstance(manifold, Grassmann)
         self.wide = like.shape[-2] < like.shape[-1]
         self.eye = torch.eye(min(like.shape[-2:]), dtype=like.dtype, device=like.device)
 
@@ -72,7 +73,7 @@ class _StiefelGeometry(Geometry):
         e = self.gram(z, self.image(z)).sub_(self.eye)
         size = norm(e)
         if not size <= _SHORT:
-            return self.manifold.retract(x, v)
+            return self.manifold.retract(x, self.tangent(x, v))
         order = int(math.log(self.eps) / math.log(max(size, self.eps**0.75)))
         f, factor = e, _SERIES[order]
         for k in range(order - 1, 0, -1):

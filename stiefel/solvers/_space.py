@@ -21,6 +21,7 @@ class Space:
         self.factors = [geometry(m, x) for m, x in zip(manifolds, parts, strict=True)]
         self.ambient = all(factor.ambient for factor in self.factors)
         self.isotropic = all(factor.isotropic for factor in self.factors)
+        self.projects = all(factor.projects for factor in self.factors)
         self.bounded = all(m._fixed_norm for m in manifolds)
         self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in parts]
         self.sizes = [math.prod(shape) for shape in self.shapes]
@@ -51,6 +52,9 @@ class Space:
 
     def gradient(self, x: Parts, g: Parts) -> tuple[Tensor, float]:
         """The covector of the Euclidean gradient `g`, and its norm in the metric."""
+        if self.plain:
+            covector, size = self.factors[0].gradient(x[0], g[0])
+            return covector.reshape(-1), size
         covectors, norms = zip(
             *[f.gradient(a, b) for f, a, b in zip(self.factors, x, g, strict=True)], strict=True
         )
@@ -62,6 +66,8 @@ class Space:
         return self.flatten([f.vector(a, b) for f, a, b in self._zip(x, covector)])
 
     def retract(self, x: Parts, v: Tensor) -> Parts:
+        if self.plain:
+            return [self.factors[0].retract(x[0], v.view(self.shapes[0]))]
         return [f.retract(a, b) for f, a, b in self._zip(x, v)]
 
     def residual(self, x: Parts) -> float:
