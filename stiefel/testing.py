@@ -22,7 +22,7 @@ from .solvers._objective import Objective
 from .solvers._problem import Point, Problem
 from .solvers._space import Space
 from .solvers._starts import starts
-from .solvers._vectors import dot, norm
+from .solvers._vectors import dot, gaussian, norm
 
 __all__ = ["CheckError", "Report", "check_gradient", "check_hessian", "check_manifold"]
 
@@ -119,7 +119,7 @@ def check_manifold(
     generator = torch.Generator().manual_seed(0)
     with _checking() as report:
         x = manifold.random(*shape, dtype=dtype, device=device, generator=generator)
-        _manifold(report, _Guarded(manifold, report), x, lambda: _noise(x, generator))
+        _manifold(report, _Guarded(manifold, report), x, lambda: gaussian(x, generator))
     return report
 
 
@@ -146,7 +146,7 @@ def _prepare(fun: Any, x: Any, manifold: Any, jac: Any, hessp: Any) -> tuple[Pro
 def _directions(problem: Problem, point: Point) -> list[Tensor]:
     """Two random tangent vectors, and the gradient: in many dimensions they all but miss it."""
     generator = torch.Generator().manual_seed(1)
-    vectors = [_noise(point.egrad, generator), _noise(point.egrad, generator)]
+    vectors = [gaussian(point.egrad, generator), gaussian(point.egrad, generator)]
     if point.grad_norm > problem.objective.eps**0.5 * problem.scale:
         vectors.append(point.covector / norm(point.covector))
     vectors = [problem.space.tangent(point.x, v) for v in vectors]
@@ -255,10 +255,6 @@ def _manifold(report: Report, m: _Guarded, x: Tensor, draw: Callable[[], Tensor]
         gap = max(abs(float(m.inner(x, gradient, w).sum()) - dot(g, w)) for w in (u, v))
         cause = "gradient does not match inner: inner(x, gradient(x, g), v) must be Re⟨g, v⟩"
         report._error("gradient and inner", gap / size**2, allowed, cause)
-
-
-def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(like.shape, dtype=like.dtype, generator=generator).to(like.device)
 
 
 def _slope(error: Callable[[float], float], noise: float, eps: float) -> float:

@@ -107,7 +107,8 @@ def _sparse_definite(b: Tensor, margin: float) -> bool:
     """
     b = double(b)
     gram = Gram(b, b.dtype, b.device)
-    noise = torch.randn(len(b), 1, dtype=b.dtype, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(len(b), 1, dtype=b.dtype, device="cpu", generator=generator)
     residual = direction = noise.to(b.device)
     square = residual.norm() ** 2
     for _ in range(min(20 * len(b), 20_000)):

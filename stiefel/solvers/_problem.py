@@ -12,7 +12,7 @@ from ._geometry import Geometry, Linear
 from ._objective import Objective, Product
 from ._result import Status
 from ._space import Parts, Space
-from ._vectors import dot, norm
+from ._vectors import dot, gaussian, norm
 
 
 @dataclass(slots=True)
@@ -159,5 +159,5 @@ def _probe(geometry: Geometry, x: Tensor, x0: Tensor) -> Tensor:
 
 def _noise(like: Tensor) -> Tensor:
     """Random numbers of about modulus one: the same each time, and not from the user's source."""
-    noise = torch.randn(like.shape, dtype=like.dtype, generator=torch.Generator().manual_seed(0))
-    return (0.8 * noise.sgn() + 0.25 * noise).to(like.device)
+    noise = gaussian(like, torch.Generator().manual_seed(0))
+    return 0.8 * noise.sgn() + 0.25 * noise

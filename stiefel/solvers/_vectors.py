@@ -1,4 +1,4 @@
-"""Inner products as Python numbers."""
+"""Inner products as Python numbers, and random vectors."""
 
 import math
 
@@ -14,6 +14,12 @@ def dot(u: Tensor, v: Tensor) -> float:
         u, v = u.reshape(-1), v.reshape(-1)
     value = torch.vdot(u, v).item().real
     return value if 1e-28 < abs(value) < 1e36 else torch.vdot(double(u), double(v)).item().real
+
+
+def gaussian(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Normal numbers from a generator on the CPU, which are the same on every device."""
+    noise = torch.randn(like.shape, dtype=like.dtype, device="cpu", generator=generator)
+    return noise.to(like.device)
 
 
 def norm(v: Tensor) -> float:
