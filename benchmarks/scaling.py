@@ -79,9 +79,7 @@ def main():
                 )
                 last = seconds
         _, early, peak = pool.apply(measure, (1, (32, 64, 64), 10_000))
-        print(
-            f"\n32 of 64 × 64: {early / 1e6:.2f} MB after 1,000 steps, {peak / 1e6:.2f} after 10,000"
-        )
+        print(f"\n32 of 64 × 64: {early / 1e6:.2f} MB at step 1,000, {peak / 1e6:.2f} at 10,000")
 
 
 if __name__ == "__main__":

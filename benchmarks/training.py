@@ -69,7 +69,7 @@ class Digits:
 
 
 # Each contender maps (matrices, free parameters, lr) to (its optimizers, a function that gives
-# the matrices). Momentum is 0.9 where there is one.
+# the matrices). Momentum is 0.9 where there is one, and free parameters have the same rate.
 
 
 def ours(optimizer, **options):
@@ -118,8 +118,11 @@ def parametrized(optimizer, **options):
 
 CONTENDERS = {
     "StiefelSGD": ours(stiefel.StiefelSGD, momentum=0.9),
+    "StiefelSGD, Euclidean metric": ours(
+        stiefel.StiefelSGD, momentum=0.9, manifold=stiefel.Stiefel(metric="euclidean")
+    ),
     "StiefelAdam": ours(stiefel.StiefelAdam),
-    "StiefelMuon": ours(stiefel.StiefelMuon, momentum=0.9),
+    "StiefelMuon": ours(stiefel.StiefelMuon, momentum=0.9, adam_lr_scale=1),
     "geoopt SGD": with_geoopt(geoopt.optim.RiemannianSGD, momentum=0.9),
     "geoopt Adam": with_geoopt(geoopt.optim.RiemannianAdam),
     "POGO SGD": with_pogo(adam=False),

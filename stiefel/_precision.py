@@ -42,7 +42,10 @@ def _restored(lowered: bool) -> Iterator[None]:
         stack.enter_context(torch._C._DisableAutocast())
         if lowered:
             for backend in _BACKENDS:
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                value, backend.fp32_precision = backend.fp32_precision, "none"
+                inherited = backend.fp32_precision == value  # and so it must stay
+                backend.fp32_precision = value
+                stack.callback(setattr, backend, "fp32_precision", "none" if inherited else value)
             # torch has an overall switch beside the backends' own and wants them to agree. Reading
             # it raises if the user has set the backends' alone, and then it needs no restoring.
             with suppress(RuntimeError):

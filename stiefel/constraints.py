@@ -7,6 +7,7 @@ it outlives everything that replaces parameters: `load_state_dict(assign=True)`,
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -61,8 +62,7 @@ def constrain(
     param = params[name]
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet: run the lazy module once, then constrain it")
-    path, _, key = name.rpartition(".")
-    owner = module.get_submodule(path)
+    owner = module.get_submodule(name.rpartition(".")[0])
     if flatten is None:
         is_kernel = isinstance(owner, nn.modules.conv._ConvNd) and param.ndim > 2
         flatten = is_kernel and not getattr(manifold, "_flat", False)
@@ -70,9 +70,15 @@ def constrain(
     constraint.check(param, name)
     _assign([(param, _projection(param, name, constraint), constraint)])
 
-    if _RECORD not in vars(owner):
-        owner.register_state_dict_pre_hook(_warn_if_off)
-    setattr(owner, _RECORD, {**vars(owner).get(_RECORD, {}), key: constraint})
+    for holder in module.modules():  # each holder of a tied weight, since `to_empty` unties it
+        added = {key: constraint for key, p in holder._parameters.items() if p is param}
+        if not added:
+            continue
+        if _RECORD not in vars(holder):
+            holder.register_state_dict_pre_hook(_warn_if_off)
+        record = {**vars(holder).get(_RECORD, {}), **added}
+        alarm = _PickleAlarm(holder._parameters, record, f"a {type(holder).__name__}'s ")
+        vars(holder).update({_RECORD: record, "_stiefel_alarm": alarm})
     _edits += 1
     return module
 
@@ -116,7 +122,7 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     _require_module(module, "clip_grad_norm_")
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0, not {max_norm}")
-    grads, norms = [], []
+    params, norms = [], []
     for _, param, constraint in _parameters(module):
         if param.grad is None:
             continue
@@ -129,14 +135,17 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
             g = (g.coalesce() if g.is_sparse else g).values()
         norm: Any = torch.linalg.vector_norm(g)
         norms.append(norm.full_tensor() if is_sharded(norm) else norm)
-        grads.append(param.grad)
-    if not grads:
+        params.append(param)
+    if not params:
         return torch.zeros(())
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
-    # A gradient that isn't finite stays as it is, for the step to name its parameter.
-    scale = torch.where(total.isfinite(), (max_norm / (total + 1e-6)).clamp_max(1), 1)
-    for g in grads:
-        _stored_values(g).mul_(scale.to(g.device))
+    # A NaN must not spread to the other gradients, or the step would name the wrong parameter.
+    scale = (max_norm / (total + 1e-6)).clamp_max(1).nan_to_num(1)
+    for param in params:
+        grad: Any = param.grad
+        if grad.layout != torch.strided:  # sparse gradients may share their values
+            grad = param.grad = grad.clone()
+        _stored_values(grad).mul_(scale.to(grad.device))
     return total
 
 
@@ -225,10 +234,27 @@ def _assign(updates: list[tuple[Tensor, Tensor | None, Constraint]]) -> None:
 
 def _warn_if_off(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """Runs when a module is saved. Pickled modules name this function."""
+    _warn(module._parameters, vars(module).get(_RECORD, {}), prefix)
+
+
+@dataclass
+class _PickleAlarm:
+    """Does the same when a module is saved whole, for which torch has no hook."""
+
+    parameters: dict[str, Any]
+    record: dict[str, Constraint]
+    prefix: str
+
+    def __getstate__(self) -> dict[str, Any]:
+        _warn(self.parameters, self.record, self.prefix)
+        return vars(self)
+
+
+def _warn(parameters: dict[str, Any], record: dict[str, Constraint], prefix: str) -> None:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return
-    for key, constraint in vars(module).get(_RECORD, {}).items():
-        param = module._parameters.get(key)
+    for key, constraint in record.items():
+        param = parameters.get(key)
         # Gathering shards here would hang a program that saves on one rank alone.
         if param is None or not has_values(param) or is_sharded(param):
             continue
@@ -239,4 +265,4 @@ def _warn_if_off(module: nn.Module, prefix: str, keep_vars: bool) -> None:
                 "constraint, or call stiefel.project_(model) after changing it"
             )
             message = constraint.manifold._off_message(prefix + key, residual, remedy)
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)

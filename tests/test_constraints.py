@@ -160,6 +160,8 @@ def test_saving_warns_after_a_plain_optimizer(device):
     torch.optim.Adam(model.parameters()).step()
     with pytest.warns(UserWarning, match=r"0\.weight is not on Stiefel"):
         model.state_dict()
+    with pytest.warns(UserWarning, match="a Linear's weight is not on Stiefel"):
+        pickle.dumps(model)
 
 
 def test_an_optimizer_notices_that_its_module_has_moved_on():
@@ -169,7 +171,17 @@ def test_an_optimizer_notices_that_its_module_has_moved_on():
     with pytest.raises(RuntimeError, match=r"1\.weight was constrained after"):
         shake(model, opt)
     opt = StiefelAdam(model)
-    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with pytest.raises(ValueError, match="can't tell the manifold"):
+        opt.add_param_group({"params": [torch.eye(2)]})
+    opt.param_groups[0]["manifold"] = stiefel.Stiefel("qr")
+    with pytest.raises(ValueError, match="manifolds from the module"):
+        shake(model, opt)
+    opt = StiefelAdam(constrain(model, "1.weight", stiefel.SparseSupport(torch.ones(2, 9))))
+    constrain(model[1], manifold=stiefel.SparseSupport(torch.eye(2, 9)))
+    with pytest.raises(RuntimeError, match=r"1\.weight was constrained after"):
+        shake(model, opt)
+    opt = StiefelAdam(model)
+    model[0].load_state_dict(copy.deepcopy(model[0].state_dict()), assign=True)
     model(torch.ones(4)).sum().backward()
     with pytest.raises(RuntimeError, match=r"0\.weight was replaced after"):
         opt.step()
@@ -201,6 +213,27 @@ def test_clipping_measures_the_tangent_part(device):
     layer.bias.grad = torch.ones_like(layer.bias)
     assert stiefel.clip_grad_norm_(layer, 1.0).item() == pytest.approx(5)
     assert stiefel.clip_grad_norm_(layer, 2.0).item() == pytest.approx(1)
+
+
+def test_clipping_shared_sparse_and_overflowing_gradients(device):
+    tables = nn.ModuleList(nn.Embedding(5, 3, sparse=True, device=device) for _ in range(2))
+    rows = torch.tensor([1, 3], device=device)
+    (tables[0](rows) + tables[1](rows)).square().sum().backward()
+    assert stiefel.clip_grad_norm_(tables, 1.0) > 2
+    assert stiefel.clip_grad_norm_(tables, 1.0).item() == pytest.approx(1, abs=1e-5)
+    tables[0].weight.grad = torch.full_like(tables[0].weight, 1e25)
+    stiefel.clip_grad_norm_(tables, 1.0)
+    assert tables[0].weight.grad.norm() <= 1
+
+
+def test_each_holder_of_a_tied_weight_is_constrained():
+    model = nn.Sequential(*(nn.Linear(4, 4, device="meta") for _ in range(2)))
+    model[1].weight = model[0].weight
+    constrain(model, "0.weight").to_empty(device="cpu")
+    for layer in model:
+        layer.reset_parameters()
+    stiefel.project_(model)
+    assert max(orthogonality_error(layer.weight) for layer in model) <= 1e-5
 
 
 def test_bad_calls_change_nothing():

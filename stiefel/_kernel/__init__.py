@@ -18,6 +18,7 @@ from .._linalg import defect_limits
 
 _MOST_COLUMNS = 128  # past this, BLAS's cache blocking wins
 _MOST_ROWS = 1 << 14  # past this, its padded copies leave the cache and its sums lose accuracy
+_PLAIN = {Tensor, nn.Parameter}
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.complex64: 2, torch.complex128: 3}
 
 
@@ -63,11 +64,14 @@ class Coefficients(NamedTuple):
     eps: float = 0.0
 
 
-def suits(x: Tensor) -> bool:
-    """Whether the kernel should step parameters like `x`."""
-    if _native_module is None or not x.is_cpu or type(x) not in (Tensor, nn.Parameter):
+def suits(xs: list[Tensor], gs: list[Tensor]) -> bool:
+    """Whether the kernel should step these parameters, which are all of one kind."""
+    if _native_module is None or not xs[0].is_cpu:
         return False
-    rows, columns = x.shape[-2:]
+    # Subclasses and dispatch modes, such as fake tensors, stand for memory that isn't there.
+    if not {type(xs[0]), *map(type, gs)} <= _PLAIN or torch._C._len_torch_dispatch_stack():
+        return False
+    rows, columns = xs[0].shape[-2:]
     return min(rows, columns) <= _MOST_COLUMNS and max(rows, columns) <= _MOST_ROWS
 
 
@@ -97,7 +101,10 @@ class Step:
         self._given = list(chain(xs, *state, gs))
         self._packed = self._given if _plain(self._given) else list(map(_pack, self._given))
         self._written = len(self._given) - len(gs)
-        self._pointers = array("Q", map(Tensor.data_ptr, self._packed)).tobytes()
+        pointers = list(map(Tensor.data_ptr, self._packed))
+        if 0 in pointers or any(moments[0].numel() != math.prod(batch) for moments in state[1:]):
+            raise ValueError("a parameter or its state was freed or resized: build a new optimizer")
+        self._pointers = array("Q", pointers).tobytes()
         self._layout = (
             *(_level, _DTYPES[dtype], torch.get_num_threads(), len(state)),
             *(len(xs), math.prod(batch), rows, columns),

@@ -136,6 +136,9 @@ class Manifold(ABC):
         """On a flat manifold, a writable view of the free numbers of `x`, and their gradient."""
         return x, grad
 
+    def _confine_(self, coordinates: Tensor) -> None:  # noqa: B027
+        """Undo what a rule has done to the `_coordinates` that aren't free."""
+
     def _mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         """Adam's second moment: the mean square of the gradient's entries, one value a matrix."""
         return self.gradient(x, g).abs().square().mean(_matrix_dims(x), keepdim=True)

@@ -31,6 +31,8 @@ class SparseSupport(Manifold):
         if self.mask is None:
             return
         mask = torch.as_tensor(self.mask).detach().to_dense()
+        if mask.is_meta:
+            raise ValueError('mask is on the meta device and has no values: make it on "cpu"')
         if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
             raise ValueError("mask has entries other than 0 and 1: pass mask != 0 for its support")
         object.__setattr__(self, "mask", mask.to(torch.bool, copy=True))
@@ -114,11 +116,15 @@ class SparseSupport(Manifold):
                 "give the mask the tensor's shape"
             )
 
+    def _confine_(self, coordinates: Tensor) -> None:
+        if self.mask is not None:
+            coordinates.masked_fill_(self._mask_on(coordinates.device).logical_not(), 0)
+
     def _tolerance(self, dtype: torch.dtype) -> float:
         return 0.0  # rounding never turns a zero into anything else
 
     def _coordinates(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        if self.mask is not None:  # zeros with zero gradients stay zero under every rule
+        if self.mask is not None:
             return x, self.tangent(x, grad)
         if x.layout == torch.sparse_coo and not x.is_coalesced():
             x.copy_(x.coalesce())

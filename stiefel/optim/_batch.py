@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._layout import Constraint, is_sharded
 from .._precision import working
 from ._rule import Group, Rule
-from ._saving import constraints_of
+from ._saving import constraints_of, names_of
 
 RuleFactory = Callable[[Group, int | Tensor, dict[str, Any], bool], Rule]
 Member = tuple[Tensor, str, Tensor, dict[str, Any]]  # a parameter, its name, gradient and state
@@ -27,9 +27,7 @@ def sort_into_batches(
     group: Group, grads: list[Tensor | None], states: dict[Tensor, dict[str, Any]]
 ) -> Iterable[tuple[Constraint, list[Member]]]:
     """The group's parameters that have a gradient, sorted into those that can step together."""
-    params, names, capturable = group["params"], group["param_names"], group["capturable"]
-    if len(names) != len(params):  # the user has edited the group
-        names = [f"parameter {i} of its group" for i in range(len(params))]
+    params, names, capturable = group["params"], names_of(group), group["capturable"]
     batches: dict[tuple[Any, ...], tuple[Constraint, list[Member]]] = {}
     kinds: list[Constraint] = []  # a list, because a user's manifold need not be hashable
     last = None
@@ -83,6 +81,8 @@ class Batch:
         if self.touched:
             self.constraint.check(first, self.names[0])
         self.xs = self._homes = self.params
+        if any(map(Tensor._is_zerotensor, self.gs)):  # autograd's zeros that have no memory
+            self.gs = [g.new_zeros(g.shape) if g._is_zerotensor() else g for g in self.gs]
         if not (self.direct and first.layout == torch.strided and self._fit(self.gs, self.params)):
             self.gs = list(map(self._load_gradient, self.gs, self.params, self.names))
         if not self.direct:

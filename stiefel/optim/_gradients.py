@@ -1,10 +1,12 @@
 """Where a step's gradients come from: a loss, or a list that the user computed."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..manifolds.sparse_support import _check_indices
 
 _USED = "stiefel.stepped"  # marks a loss's graph node
 
@@ -20,7 +22,17 @@ _DETACHED = (
 )
 
 
-def of_loss(loss: Tensor, params: list[Tensor]) -> list[Tensor | None]:
+class LastStep(NamedTuple):
+    """The last step from a loss, by the numbers that autograd gives to a thread's graph nodes."""
+
+    loss: int = 0  # the node of its loss
+    end: int = 0  # the first node after it
+    moved: frozenset[int] = frozenset()  # the ids of its parameters
+
+
+def of_loss(
+    loss: Tensor, params: list[Tensor], last: LastStep
+) -> tuple[list[Tensor | None], LastStep]:
     """One gradient for each parameter, or None. This frees the graph and leaves `.grad` alone."""
     if not isinstance(loss, Tensor):
         raise TypeError(f"loss must be a tensor, not {type(loss).__name__}: leave out .item()")
@@ -51,8 +63,13 @@ def of_loss(loss: Tensor, params: list[Tensor]) -> list[Tensor | None]:
         raise
     if all(g is None for g in grads):
         raise ValueError(_DETACHED)
+    # A graph that saved no parameter can't tell by itself that it was built before the last step.
+    node = -1 if loss.grad_fn is None else loss.grad_fn._sequence_nr()
+    moved = frozenset(id(p) for p, g in zip(live, grads, strict=True) if g is not None)
+    if last.loss < node < last.end and moved & last.moved:
+        raise RuntimeError(_STALE)
     marks[_USED] = True
-    return _spread(grads, params)
+    return _spread(grads, params), LastStep(node, torch.autograd._get_sequence_nr(), moved)
 
 
 def given(grads: Tensor | Iterable[Tensor | None], params: list[Tensor]) -> list[Tensor | None]:
@@ -61,6 +78,8 @@ def given(grads: Tensor | Iterable[Tensor | None], params: list[Tensor]) -> list
     for g in found:
         if g is not None and not isinstance(g, Tensor):
             raise TypeError(f"grads must hold tensors or None, not {type(g).__name__}")
+        if g is not None and g.layout in (torch.sparse_coo, torch.sparse_csr) and g.is_cpu:
+            _check_indices(g, "a gradient")
     if len(found) == len(params):
         return found
     if len(found) == sum(p.requires_grad for p in params):

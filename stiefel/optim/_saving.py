@@ -21,8 +21,19 @@ FORMAT = 1
 def constraints_of(group: Group) -> list[Constraint]:
     """The constraint of each parameter: a module's own, or the one that the group shares."""
     if group["constraints"] is not None:
+        if group["manifold"] is not None or len(group["constraints"]) != len(group["params"]):
+            raise ValueError(
+                "the group of a module takes its parameters and manifolds from the module: to "
+                "change them, use add_param_group, or constrain and then a new optimizer"
+            )
         return group["constraints"]
     return [Constraint(group["manifold"], group["blocks"], group["flatten"])] * len(group["params"])
+
+
+def names_of(group: Group) -> list[str]:
+    """The name of each parameter, or its position if the user has edited the group's list."""
+    names, count = group["param_names"], len(group["params"])
+    return names if len(names) == count else [f"parameter {i} of its group" for i in range(count)]
 
 
 def describe(group: Group) -> Group:
@@ -60,12 +71,12 @@ def restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
     else:
         row = [json.loads(saved["manifold"]), saved["blocks"], saved["flatten"]]
         rows = [row] * len(saved["params"])
-    constraints = list(map(_constraint, rows, constraints_of(live), live["param_names"]))
+    constraints = list(map(_constraint, rows, constraints_of(live), names_of(live)))
     kept = {key: live[key] for key in ("param_names", "manifold", "blocks", "flatten")}
     if live["constraints"] is None and all(c == constraints[0] for c in constraints):
         shared = constraints[0]._asdict() if constraints else {}
         return {**saved, **kept, **shared, "constraints": None}
-    return {**saved, **kept, "constraints": constraints}
+    return {**saved, **kept, "manifold": None, "constraints": constraints}
 
 
 def restore_state(saved: dict[str, Any], param: Tensor, name: str, flat: bool) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def _choose(batch: Batch) -> Update:
     if batch.group["capturable"]:
         return _Unread(batch)
     spin = batch.manifold._cayley_spin()
-    if spin is not None and _kernel.suits(batch.xs[0]):
+    if spin is not None and _kernel.suits(batch.xs, batch.gs):
         coefficients = batch.rule.coefficients()
         if coefficients is not None:
             return _Compiled(batch, coefficients, spin)
@@ -99,9 +99,14 @@ class _Flat:
         if rule.decay:
             gs = list(torch._foreach_add(gs, xs, alpha=rule.decay))
         rule.flat(xs, gs, state)
+        if not batch.manifold._free:
+            batch.manifold._confine_(xs[0])
 
-        moved = self._broken().logical_not() if capturable else None
-        if moved is not None:  # such a batch has one parameter
+        moved = None
+        if capturable:  # such a batch has one parameter
+            moved = self._broken().logical_not()
+            if not batch.manifold._free:
+                moved &= self._residuals() == 0
             mask = batch.spread(moved)
             xs = [torch.where(mask, xs[0], batch.xs[0])]
             state = {k: [torch.where(mask, t[0], batch.state[k][0])] for k, t in state.items()}
@@ -288,6 +293,6 @@ def _require_on_manifold(batch: Batch, residuals: Tensor) -> None:
 
 
 REMEDY = (
-    "call stiefel.project_(model) after initialising or loading it, or for a bare tensor, "
-    "x.data.copy_(manifold.project(x.data))"
+    "call stiefel.project_(model) after initialising or loading it, and give the optimizer the "
+    "model and not its parameters(). For a bare tensor, use x.data.copy_(manifold.project(x.data))"
 )

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from ..manifolds.sparse_support import _check_indices
 from . import _gradients, _saving, _updates
 from ._batch import Batch, sort_into_batches
 from ._rule import Group, require_range
+from ._watch import ModuleWatch
 
 __all__: list[str] = []
 
@@ -27,7 +29,8 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
 
     _rule: ClassVar[Any]  # a `RuleFactory`
     _default_manifold: ClassVar[Manifold | None] = None
-    _module: nn.Module | None = None
+    _watch: ModuleWatch | None = None
+    _last = _gradients.LastStep()
 
     def __init__(
         self,
@@ -59,7 +62,8 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                     "manifold= is for tensors, since a module holds its own constraints: "
                     "call stiefel.constrain(module, name, manifold)"
                 )
-            self._module, self._edits = params, constraints._edits
+            self._watch = ModuleWatch(params)
+            defaults["manifold"] = None  # a group that is added later must name its own
             params = [self._module_group(params)]
         super().__init__([params] if isinstance(params, Tensor) else params, defaults)
 
@@ -92,7 +96,8 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         if group["manifold"] is None and group["constraints"] is None:
             raise ValueError(
                 f"{type(self).__name__} can't tell the manifold of bare tensors: pass the module "
-                "itself and not its .parameters(), or give manifold=, such as stiefel.Stiefel()"
+                "itself and not its .parameters(), or stiefel.param_groups(module), or give "
+                "manifold=, such as stiefel.Stiefel()"
             )
         members = zip(
             group["params"], group["param_names"], _saving.constraints_of(group), strict=True
@@ -160,26 +165,26 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                 raise TypeError("step's first argument is a closure: use loss= or grads= by name")
             with torch.enable_grad():
                 result = closure()
-        if self._module is not None and self._edits != constraints._edits:
-            self._check_module()
+        if self._watch is not None:
+            self._watch.check()
         params = [p for group in self.param_groups for p in group["params"]]
+        last = self._last
         if loss is not None:
-            found = _gradients.of_loss(loss, params)
+            found, last = _gradients.of_loss(loss, params, last)
             result = loss.detach()
         elif grads is not None:
             found = _gradients.given(grads, params)
         else:
             found = [p.grad for p in params]
 
-        with torch.no_grad(), full_precision():
+        with _no_inference(), torch.no_grad(), full_precision():
             batches = self._batches(found)
             _updates.advance(batches)
         for batch in batches:
             if batch.touched:
                 self.state.update(zip(batch.params, batch.states, strict=True))
         self._seen = {id(b.params[0]): (_marks(b.params), b.scratch) for b in batches}
-        if not batches and self._module is not None:
-            self._check_module()
+        self._last = last
         return result
 
     def _batches(self, grads: list[Tensor | None]) -> list[Batch]:
@@ -195,26 +200,6 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                     batches.append(batch)
             start = end
         return batches
-
-    def _check_module(self) -> None:
-        """Raise if the module has outgrown this optimizer, which would otherwise ignore that."""
-        assert self._module is not None
-        group = self.param_groups[0]
-        held = dict(zip(group["param_names"], zip(group["params"], group["constraints"])))  # noqa: B905
-        for name, param, constraint in constraints._parameters(self._module):
-            if name not in held:
-                continue
-            old, known = held[name]
-            if old is not param:
-                raise RuntimeError(
-                    f"{name} was replaced after the optimizer was built, as assign=True, to_empty "
-                    "and fully_shard do: build the optimizer afterwards"
-                )
-            if (type(known.manifold), *known[1:]) != (type(constraint.manifold), *constraint[1:]):
-                raise RuntimeError(
-                    f"{name} was constrained after the optimizer was built: build it afterwards"
-                )
-        self._edits = constraints._edits
 
     def state_dict(self) -> dict[str, Any]:
         """The state as tensors and plain data, which `torch.load(weights_only=True)` reads."""
@@ -235,7 +220,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             for old, live in zip(saved["param_groups"], self.param_groups, strict=True):
                 group = _saving.restore_group(old, live, settings)
                 groups.append(group)
-                each = zip(live["params"], live["param_names"], _saving.constraints_of(live))  # noqa: B905
+                each = zip(live["params"], _saving.names_of(live), _saving.constraints_of(live))  # noqa: B905
                 for key, (param, name, constraint) in zip(old["params"], each, strict=True):
                     if state := saved["state"].get(key):
                         flat = constraint.manifold._flat
@@ -254,6 +239,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         # As hooks, these run inside the user's own: after theirs adapt, and before theirs look.
         groups: list[Group] = []
         with (
+            _no_inference(),
             self.register_load_state_dict_pre_hook(before),
             self.register_load_state_dict_post_hook(after, prepend=True),
         ):
@@ -262,6 +248,11 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._seen = {}
+
+
+def _no_inference() -> AbstractContextManager[Any]:
+    """State made under `torch.inference_mode` could not be updated outside it."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _marks(params: list[Tensor]) -> list[Any]:
@@ -279,6 +270,15 @@ def _check_parameter(param: Tensor, name: str, constraint: Constraint, values: b
     if constraint == constraints._FREE and not param.requires_grad:
         return  # frozen, and perhaps quantized to integers
     constraint.check(param, name)
+    expanded = param.layout == torch.strided and any(
+        stride == 0 and size > 1 for stride, size in zip(param.stride(), param.shape, strict=True)
+    )
+    lazy = param.is_conj() and constraint.manifold._flat
+    if (expanded and param.numel()) or lazy or param.is_inference():
+        raise ValueError(
+            f"{name} is expanded, lazily conjugated or made in inference mode, so it can't be "
+            "updated in place: use x.detach().clone().requires_grad_()"
+        )
     if param.layout != torch.strided and has_values(param):
         _check_indices(param, name)
     if values and has_values(param) and not constraint.manifold._free:

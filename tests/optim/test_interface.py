@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import stiefel
 from stiefel import RiemannianAdam, RiemannianSGD, Stiefel, StiefelAdam, StiefelMuon, StiefelSGD
@@ -151,6 +152,7 @@ def test_a_users_manifold_needs_no_batches(device, optimizer):
         (lambda: [torch.ones(4, 2)], ValueError, r"not on Stiefel \(residual 4.0e\+00.*project"),
         (lambda: nn.Linear(2, 4, False).parameters(), ValueError, "not on Stiefel"),
         (lambda: [torch.ones(4)], ValueError, r"1-D.*\(n, 1\)"),
+        (lambda: [torch.eye(3).expand(2, 3, 3)], ValueError, "expanded.*clone"),
         (lambda: [torch.eye(3).long()], TypeError, r"\.float\(\)"),
         (lambda: [torch.eye(3).to_sparse()], ValueError, "SparseSupport"),
         (lambda: [torch.eye(3).numpy()], TypeError, "must be a tensor"),
@@ -202,6 +204,58 @@ def test_a_loss_that_was_differentiated_or_outdated():
     opt.step()
     with pytest.raises(RuntimeError, match="stale"):
         opt.step(loss=old)
+
+
+def test_a_loss_from_before_the_last_step():
+    x, y = point((4, 2)), point((4, 2))
+    opt = StiefelSGD([x, y], 0.1)
+    first, other, second = ((t - 1).square().sum() for t in (x, y, x))
+    opt.step(loss=first)
+    with pytest.raises(RuntimeError, match="stale"):
+        opt.step(loss=second)
+    assert opt.step(loss=other) == other  # y hasn't moved
+
+
+@each_optimizer
+def test_gradients_without_memory_of_their_own(path, optimizer):
+    class Wrapper(torch.Tensor):
+        @staticmethod
+        def __new__(cls, inner):
+            self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+            self.inner = inner
+            return self
+
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            return function(*tree_map_only(cls, lambda t: t.inner, args), **(kwargs or {}))
+
+    x = point((6, 3))
+    y, g = x.detach().clone(), torch.randn(6, 3).double()
+    optimizer([x], 0.1).step(loss=x.sgn().sum())
+    torch.testing.assert_close(x, y)
+    optimizer([x], 0.1).step(grads=[Wrapper(g)])
+    optimizer([y], 0.1).step(grads=[g])
+    torch.testing.assert_close(x, y)
+
+
+def test_state_made_in_inference_mode_works_outside_it(path):
+    x = point((6, 3))
+    opt = StiefelAdam([x])
+    for inside in (lambda: opt.step(grads=[x + 1]), lambda: opt.load_state_dict(opt.state_dict())):
+        with torch.inference_mode():
+            inside()
+        opt.step(loss=x.sum())
+    assert opt.state[x]["step"] == 3
+
+
+def test_a_group_whose_list_was_edited_steps_and_loads():
+    opt, late = StiefelAdam([point((6, 3))]), point((4, 2))
+    opt.param_groups[0]["params"].append(late)
+    opt.step(loss=late.sum())
+    opt.load_state_dict(opt.state_dict())
+    assert opt.state[late]["step"] == 1
 
 
 def test_bad_arguments_of_step():

@@ -92,6 +92,15 @@ def test_lowered_products_are_suspended_for_the_step(path, device, optimizer, sw
         torch.set_float32_matmul_precision("highest")
 
 
+def test_an_inherited_precision_stays_inherited():
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    for backend in backends:
+        backend.fp32_precision = "none"
+    with torch.backends.flags(fp32_precision="tf32"):
+        stiefel.Stiefel().random(4, 2)
+    assert [backend.fp32_precision for backend in backends] == ["none", "none"]
+
+
 @each_optimizer
 def test_grad_scaler_unscales_and_skips(path, device, optimizer):
     layer = stiefel.constrain(nn.Linear(3, 6, device=device))

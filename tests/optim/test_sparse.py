@@ -139,3 +139,17 @@ def test_an_index_out_of_range(index):
     x = torch.sparse_coo_tensor([[0, 1], [0, index]], [1.0, 2.0], (3, 3), check_invariants=False)
     with pytest.raises(ValueError, match="index out of range"):
         RiemannianAdam([x], manifold=SparseSupport())
+    with pytest.raises(ValueError, match="gradient has an index out of range"):
+        RiemannianAdam([torch.eye(3).to_sparse()], manifold=SparseSupport()).step(grads=[x])
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_no_state_moves_a_weight_off_its_mask(device, capturable):
+    x, ones = torch.eye(3, device=device), torch.ones(3, 3, device=device)
+    wider = RiemannianAdam([x], eps=0, manifold=SparseSupport(ones.tril()), capturable=capturable)
+    wider.step(grads=[ones])
+    x.copy_(torch.eye(3))
+    opt = RiemannianAdam([x], manifold=SparseSupport(torch.eye(3)))
+    opt.load_state_dict(wider.state_dict())
+    opt.step(grads=[ones])
+    torch.testing.assert_close(x.cpu(), 0.999 * torch.eye(3))
