@@ -1,5 +1,6 @@
 """The product of a sparse and a dense matrix, with gradients that never become dense."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ def _mm(a: Tensor, x: Tensor) -> Tensor:
     _check(a, x)
     support = _support(a)
     if a.requires_grad and torch.is_grad_enabled():
-        values = _Values.apply(a, support)
+        values = _Values.apply(a, _source(a), support)
     else:
         values = _values(a, support)
     by_columns = a.layout == torch.sparse_csc  # its indices are those of Aᵀ in CSR
@@ -115,25 +116,35 @@ def _values(a: Tensor, support: _Support) -> Tensor:
     return values.new_zeros(len(support.pattern.col)).index_add_(0, support.places, values)
 
 
+def _source(a: Tensor) -> Tensor | None:
+    """The values that a CSR or CSC tensor was built from, unless its own gradient is watched."""
+    node: Any = a.grad_fn
+    if node and node.name() == "SparseCompressedTensorBackward0":
+        with suppress(AttributeError, RuntimeError):  # a backward pass may have freed them
+            if not (a.retains_grad or a._backward_hooks):
+                return node._saved_values.view(-1)
+    return None
+
+
 # torch's own derivatives of `values()` and of the sparse constructors pass through dense matrices.
 class _Values(torch.autograd.Function):
-    """From a sparse tensor to its values."""
+    """From a sparse tensor to its values. Their gradient goes straight to `source`, if wanted."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, support: _Support) -> Tensor:
-        ctx.support = support
+    def forward(ctx: Any, a: Tensor, source: Tensor | None, support: _Support) -> Tensor:
+        ctx.support, ctx.shortcut = support, None if source is None else source.grad_fn
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(a)
         return _values(a, support).detach()
 
     @staticmethod
-    def backward(ctx: Any, values: Tensor | None) -> tuple[Tensor | None, None]:
-        if values is None:
-            return None, None
+    def backward(ctx: Any, values: Tensor | None) -> tuple[Tensor | None, ...]:
+        if values is None or (ctx.shortcut and torch._C._will_engine_execute_node(ctx.shortcut)):  # type: ignore[attr-defined]
+            return None, values, None
         (a,) = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return _Assemble.apply(values, a.detach(), ctx.support), None
-        return _assemble(values, a, ctx.support), None
+            return _Assemble.apply(values, a.detach(), ctx.support), None, None
+        return _assemble(values, a, ctx.support), None, None
 
 
 class _Assemble(torch.autograd.Function):
@@ -174,7 +185,7 @@ def _restrict(v: Tensor, pattern: Pattern) -> Tensor:
     if v.layout == torch.strided:
         return v[pattern.rows(), pattern.col]
     support = _support(v)
-    values, other = _Values.apply(v, support), support.pattern
+    values, other = _Values.apply(v, None, support), support.pattern
     if equal(other.crow, pattern.crow) and equal(other.col, pattern.col):
         return values
     if not len(values):

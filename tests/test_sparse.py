@@ -265,3 +265,41 @@ def csr(crow, col, values=(1.0,)):
 def test_bad_input(a, x, message):
     with pytest.raises(ValueError, match=message):
         mm(a(), x)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc], ids=str)
+def test_a_matrix_built_from_values_that_need_a_gradient(layout, device):
+    dtype = torch.float64  # torch's constructor takes no complex values that need a gradient
+    indices = [torch.tensor(i, device=device) for i in ([0, 2, 2, 3], [0, 2, 1])]
+    v, x = (torch.randn(s, dtype=dtype, device=device, requires_grad=True) for s in (3, (3, 2)))
+
+    def build(v):
+        return torch.sparse_compressed_tensor(*indices, v * 2, (3, 3), layout=layout, device=device)
+
+    assert gradcheck(lambda v, x: mm(build(v), x), (v, x), nondet_tol=1e-12)
+    assert gradgradcheck(lambda v, x: mm(build(v), x), (v, x), nondet_tol=1e-12)
+    a = build(v)
+    (own,) = grad(mm(a, x).abs().sum(), a)
+    torch.testing.assert_close(2 * own.values(), grad(mm(build(v), x).abs().sum(), v)[0])
+
+
+def test_a_built_matrix_keeps_its_other_gradients(device):
+    v, places = torch.ones(2, device=device, requires_grad=True), torch.arange(3, device=device)
+    x = torch.tensor([2.0, 3.0], device=device)
+    seen = []
+    for watched in (False, True):
+        a = torch.sparse_csr_tensor(places, places[:2], v, (2, 2), device=device)
+        if watched:
+            a.register_hook(seen.append)
+        v.grad = None
+        (mm(a, x).sum() + a.to_dense().sum()).backward()
+        assert v.grad.tolist() == [3, 4]
+    assert seen[0].to_dense().diagonal().tolist() == [3, 4]
+
+
+def test_the_gradient_of_a_built_matrix_is_never_dense(device):
+    n = 10**6  # 4 TB as a dense matrix
+    v, places = torch.ones(n, device=device, requires_grad=True), torch.arange(n + 1, device=device)
+    a = torch.sparse_csr_tensor(places, places[:n], v, (n, n), device=device)
+    mm(a, torch.ones(n, 2, device=device)).sum().backward()
+    assert (v.grad == 2).all()

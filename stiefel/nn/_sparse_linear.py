@@ -1,6 +1,7 @@
 """A linear layer whose weight has a fixed sparse support."""
 
 import os
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -148,6 +149,14 @@ class SparseLinear(nn.Module):
             f"nnz={len(self.values)}, bias={self.bias is not None}, "
             f"trainable={self.values.requires_grad}"
         )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        indices = {name: getattr(self, name) for name in _MATRIX[1:]}
+        super()._apply(fn, recurse)
+        for name, before in indices.items():  # `type()` casts integers too, and would round them
+            if (after := getattr(self, name)).dtype != before.dtype:
+                setattr(self, name, before.to(after.device))
+        return self
 
     def _check(self, x: Tensor) -> None:
         if x.layout != torch.strided:

@@ -315,3 +315,10 @@ def test_ddp_matches_one_process_even_from_different_patterns(tmp_path, monkeypa
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_type_leaves_the_indices_whole():
+    matrix = torch.zeros(1, 3000)
+    matrix[0, 2051] = 3  # an index that half precision would round
+    model = torch.nn.Sequential(SparseLinear(matrix)).type(torch.float16).type(torch.float64)
+    assert model(torch.arange(3000.0).double()).tolist() == [3 * 2051]
