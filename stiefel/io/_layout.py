@@ -1,10 +1,11 @@
 """Where a text table's title, header, index and data are, judged from its first rows."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
-from ._cells import is_number, is_text, is_whole
+from ._cells import is_number, is_text, is_whole, value
 from ._rows import Row, body
 from ._source import quoted
 
@@ -112,9 +113,12 @@ def _is_header(rows: list[Row], numeric: list[int], layout: Layout) -> bool:
     if len(cells) != layout.width:
         return False
     if not cells[0].strip() and all(cell.strip() for cell in cells[1 : layout.filled]):
-        if counts_rows(firsts) or (all(map(str.strip, firsts)) and _step(cells[1:])):
+        # Above fractions, the empty corner is a missing cell: they label no rows.
+        labels = all(is_whole(cell) or is_text(cell) for cell in firsts)
+        step = _step(cells[1:]) if labels else 0
+        if counts_rows(firsts) or (step and (labelled or counts_rows(cells[1:]))):
             return True
-        if labelled:
+        if labelled or step:
             raise ValueError(doubt)
     over = [cells[j] for j in numeric]
     if any(map(is_text, over)):
@@ -125,9 +129,11 @@ def _is_header(rows: list[Row], numeric: list[int], layout: Layout) -> bool:
             f"line {line} has {word} among numbers: correct it, or set header=true if the line "
             "names the columns"
         )
-    # Rising integers: pandas' default names, years, wavelengths, or just data.
     if not all(map(is_whole, over)) or any(a >= b for a, b in pairwise(map(int, over))):
+        if _is_axis(over, [[other[j] for j in numeric] for other in below]):
+            raise ValueError(doubt)
         return False
+    # Rising integers: pandas' default names, years, wavelengths, or just data.
     years = all(1800 <= int(cell) <= 2100 for cell in over)
     stands_out = len(below) >= 3 and any(
         not any(is_whole(other[j]) for other in below) for j in numeric
@@ -140,6 +146,24 @@ def _is_header(rows: list[Row], numeric: list[int], layout: Layout) -> bool:
     if stands_out or (len(over) >= 2 and years) or (len(over) >= 3 and _step(over)):
         layout.notices.append(f"took line {line} for data: set header=true if it names the columns")
     return False
+
+
+def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether numbers run like wavelengths or falling years, unlike the rows `below` and beyond."""
+
+    def numbers(row: list[str]) -> list[float]:
+        return [value(cell, "," if "," in cell and "." not in cell else ".") for cell in row]
+
+    def runs(row: list[float]) -> bool:
+        steps = [b - a for a, b in pairwise(row)]
+        monotone = all(step > 0 for step in steps) or all(step < 0 for step in steps)
+        return monotone and (len(row) >= 8 or all(math.isclose(s, steps[0]) for s in steps))
+
+    if len(cells) < 3 or len(below) < 3 or not runs(axis := numbers(cells)):
+        return False
+    rows = list(map(numbers, below))
+    data = [x for row in rows for x in row if math.isfinite(x)]
+    return (min(axis) > max(data) or max(axis) < min(data)) and not any(map(runs, rows))
 
 
 def _take_names(row: Row, below: list[Row], layout: Layout, index: bool | None) -> bool:

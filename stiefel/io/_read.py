@@ -78,6 +78,14 @@ def read_graph(
         return _graph.adjacency(_matrix(data, path, variable, graph=True, **settings))
 
 
+def is_text_table(path: str | os.PathLike[str], encoding: str | None = None) -> bool:
+    """Whether the settings of a `Dialect` apply to a file."""
+    with opened(path) as data:
+        binary = data.startswith((_numpy.ZIP_MAGIC, _numpy.NPY_MAGIC))
+        binary = binary or _matlab.is_matlab(data, Path(path).suffix.lower())
+        return not binary and not _market.banner(Text(data, encoding))
+
+
 def _matrix(
     data: bytes,
     path: str | os.PathLike[str],
@@ -90,15 +98,20 @@ def _matrix(
     **settings: Any,
 ) -> Matrix:
     dialect = Dialect(**settings)
-    as_table = dialect != Dialect() or columns is not None or drop_missing
+    picks = columns is not None or drop_missing
     source = _source(data, path, variable, encoding)
-    if not isinstance(source, Text):
-        _refuse_settings(as_table)
-        check_finite(source)
-        return source
-    if not as_table and (edges := _graph.read_edges(source, surely_a_graph=graph)) is not None:
-        return edges
-    table = select(read_grid(source, dialect), columns, drop_missing)
+    if isinstance(source, Text):
+        as_table = picks or dialect != Dialect()
+        if not as_table and (edges := _graph.read_edges(source, surely_a_graph=graph)) is not None:
+            return edges
+        grid = read_grid(source, dialect)
+    else:
+        _refuse_settings(dialect != Dialect())
+        if not picks:
+            check_finite(source)
+            return source
+        grid = grid_of(source)
+    table = select(grid, columns, drop_missing)
     for notice in table.notices:
         _LOG.warning("%s: %s", path, notice)
     return table.values

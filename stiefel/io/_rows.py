@@ -36,9 +36,17 @@ def comment_above(text: Text, delimiter: str, line: int) -> list[str]:
     return []
 
 
+def comments_below(text: Text, line: int) -> Iterator[tuple[int, str]]:
+    """The numbered comments from `line` on."""
+    return (row for row in islice(text.lines(), line - 1, None) if _COMMENT.match(row[1]))
+
+
 def _split(lines: Iterable[str], delimiter: str, first: int) -> Iterator[Row]:
     if delimiter == " ":
         lines = (" ".join(line.split()) for line in lines)
+    else:  # the strict reader takes no blanks after a closing quote, as in aligned columns
+        padded = re.compile(rf'(?<=[^"\s{re.escape(delimiter)}])" +(?={re.escape(delimiter)}|$)')
+        lines = (padded.sub('"', line) if '" ' in line else line for line in lines)
     # Without `strict`, a quote that never closes would swallow the rest of the file.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     start = first
@@ -47,9 +55,9 @@ def _split(lines: Iterable[str], delimiter: str, first: int) -> Iterator[Row]:
             if any(map(str.strip, cells)):
                 yield start, cells
             start = first + reader.line_num
-    except csv.Error as error:
+    except csv.Error:
         raise ValueError(
-            f"line {start} has an unmatched quote or an overlong cell ({error}): correct it, "
+            f"line {start} has an unmatched quote or an overlong cell: correct it, "
             "or set skip_rows= if it is above the table"
         ) from None
 

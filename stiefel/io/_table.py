@@ -137,7 +137,10 @@ def _positions(columns: Columns, names: list[str]) -> list[int]:
     for column in [columns] if isinstance(columns, str | int) else columns:
         if isinstance(column, Integral) and not isinstance(column, bool):
             if not -len(names) <= int(column) < len(names):
-                raise ValueError(f"has no column {column}: positions run from 0 to {every[-1]}")
+                hint = f', and a name needs quotes: ["{column}"]' * (str(column) in exact)
+                raise ValueError(
+                    f"has no column {column}: positions run from 0 to {every[-1]}{hint}"
+                )
             chosen.append(every[int(column)])
         elif not isinstance(column, str):
             raise ValueError(f"columns= takes names and positions, not {column!r}")

@@ -8,9 +8,9 @@ from itertools import dropwhile, islice, repeat
 
 import numpy as np
 
-from ._cells import decimal_mark, is_number, is_text, is_whole, value
+from ._cells import TEXT, decimal_mark, is_number, is_text, is_whole, value
 from ._layout import Layout, find_layout
-from ._rows import Row, body, comment_above, find_delimiter, rows, sample
+from ._rows import Row, body, comment_above, comments_below, find_delimiter, rows, sample
 from ._source import Text, quoted
 from ._table import Grid
 
@@ -60,6 +60,11 @@ def read_grid(text: Text, dialect: Dialect) -> Grid:
 
     decimal = dialect.decimal or decimal_mark(data(), delimiter)
     values = _values(data(), layout, decimal)
+    if count := _padded_notes(values):
+        values = values[:-count]
+        place, note = cell(len(values), 0)
+        layout.notices.append(f"skipped {place.split(' (')[0]} ({quoted(note)}) below the data")
+    _note_comments(text, head, layout, delimiter)
     index = layout.index if dialect.index is None else int(dialect.index)
     if dialect.index is None and not index and _counts_rows(values):
         layout.notices.append("kept the first column, which counts the rows: index=true drops it")
@@ -95,6 +100,29 @@ def _values(data: Iterator[Row], layout: Layout, decimal: str) -> np.ndarray:
 
 def _is_note(cells: list[str]) -> bool:
     return is_text(cells[0]) and sum(map(is_number, cells)) < len(cells) / 2
+
+
+def _padded_notes(values: np.ndarray) -> int:
+    """How many last rows are a lone text under a column of numbers: a spreadsheet's footnotes."""
+    if values.shape[1] < 2 or values[-1, 0] != TEXT:
+        return 0
+    lone = (values[:, 0] == TEXT) & np.isnan(values[:, 1:]).all(1)
+    count = int(lone[::-1].argmin())
+    return 0 if (values[: len(values) - count, 0] == TEXT).any() else count
+
+
+def _note_comments(text: Text, head: list[Row], layout: Layout, delimiter: str) -> None:
+    """A comment with numbers in it may be a row whose label begins with "# "."""
+    header = max((line for line, _ in head if line < layout.start), default=0)
+    lines = (
+        (number, line)
+        for number, line in comments_below(text, header + 1)
+        if len(cells := line.split(delimiter.strip(" ") or None)) >= layout.filled
+        and any(map(is_number, cells[1:]))
+    )
+    if first := next(lines, None):
+        more = f" and {count} more" if (count := sum(1 for _ in lines)) else ""
+        layout.notices.append(f"skipped line {first[0]} ({quoted(first[1])}){more} as a comment")
 
 
 def _is_total(cells: list[str], layout: Layout) -> bool:

@@ -23,6 +23,7 @@ from ._inputs import (
     product_with,
     reads_files,
     require_rank,
+    shared,
     start,
     with_fixed_signs,
 )
@@ -57,11 +58,12 @@ def eigenspace(
     """
     if which not in ("largest", "smallest"):
         raise ValueError(f'which must be "largest" or "smallest", not {which!r}')
-    a = matrix_from(_example() if matrix is None else matrix, "matrix", file)
+    for_matrix, for_mass = (file, file) if mass is None else shared(file, matrix, mass)
+    a = matrix_from(_example() if matrix is None else matrix, "matrix", for_matrix)
     a = hermitian(a, label(matrix, "matrix"))
     n = a.shape[0]
     require_rank(rank, n, f"the size of {label(matrix, 'matrix')}")
-    b = None if mass is None else _mass(mass, n, {**file, "variable": mass_variable})
+    b = None if mass is None else _mass(mass, n, {**for_mass, "variable": mass_variable})
     if np.iscomplexobj(a) or (b is not None and np.iscomplexobj(b)):
         a, dtype = a.astype(complex), dtype.to_complex()
         b = None if b is None else b.astype(complex)

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from .. import io, sparse
+from ..io._read import is_text_table
+from ..io._text_table import Dialect
 from ..manifolds import Manifold
 
 Device: TypeAlias = torch.device | str | None
@@ -97,6 +99,19 @@ def hermitian(matrix: Array, name: str) -> Array:
     return matrix / 2 + matrix.conj().T / 2
 
 
+def shared(file: dict[str, Any], *sources: Source) -> list[dict[str, Any]]:
+    """Each source's settings. Those of a text table go to the text tables, if there are any."""
+    textual = {key for key, usual in vars(Dialect()).items() if file.get(key, usual) != usual}
+    tables = [
+        bool(textual)
+        and isinstance(s, str | os.PathLike)
+        and is_text_table(s, file.get("encoding"))
+        for s in sources
+    ]
+    plain = {key: value for key, value in file.items() if key not in textual}
+    return [file if table or not any(tables) else plain for table in tables]
+
+
 def paired(
     source: Source, target: Source, file: dict[str, Any], target_file: dict[str, Any]
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -105,8 +120,9 @@ def paired(
         raise ValueError(f"{'source' if source is None else 'target'} is missing: set both")
     if file.get("drop_missing"):
         raise ValueError("drop_missing would unpair source and target: delete those rows in both")
-    s = dense(matrix_from(source, "source", file), "source")
-    t = dense(matrix_from(target, "target", {**file, **target_file}), "target")
+    for_source, for_target = shared(file, source, target)
+    s = dense(matrix_from(source, "source", for_source), "source")
+    t = dense(matrix_from(target, "target", {**for_target, **target_file}), "target")
     if len(s) != len(t):
         raise ValueError(
             f"{label(source, 'source')} has {len(s):,} rows and {label(target, 'target')} has "
@@ -130,7 +146,7 @@ def table_from(source: Source, options: dict[str, Any]) -> tuple[np.ndarray, lis
         values, names, notices = table.values, list(table.names), list(table.notices)
     else:
         values = dense(matrix_from(source, "data", options), "data")
-        names, notices = [f"column {k + 1}" for k in range(values.shape[1])], []
+        names, notices = [f"column {k}" for k in range(values.shape[1])], []
     if len(values) < 2:
         raise ValueError(f"{label(source, 'data')} has one row: it needs at least two")
     return real(values, "data"), names, notices

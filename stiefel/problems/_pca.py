@@ -148,9 +148,10 @@ def _covariance(
     require_size("the covariance", len(names), len(names))
     if given:
         if options.get("columns") is not None:  # the same choice of rows
-            everything = table_from(data, {**options, "columns": None})
-            hermitian(everything[0], name)
-            values = values[[everything[1].index(column) for column in names]]
+            whole = table_from(data, {**options, "columns": None})[0]
+            hermitian(whole, name)
+            places = {column.tobytes(): j for j, column in enumerate(whole.T)}  # names may repeat
+            values = values[[places[column.tobytes()] for column in values.T]]
         c = hermitian(values, name)
     else:
         if values.shape == values.shape[::-1] and np.array_equal(values, values.T):

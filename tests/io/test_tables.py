@@ -62,6 +62,8 @@ WITH_NAMES = {
     "french thousands": german(CSV).replace("1234", "1\u202f234"),
     "swiss thousands": CSV.replace("1234", "1’234"),
     "quotes": quote_all(CSV),
+    "padding after quotes": quote_all(CSV).replace(",", "  ,").replace("\n", " \n"),
+    "padded footnotes": CSV + ",,\nSource: a survey,,\nAll in mm,,\n",
     "padding": CSV.replace(",", " , "),
     "trailing delimiters": CSV.replace("\n", ",\n"),
     "trailing delimiters in the data": HEADER + BODY.replace("\n", ",\n"),
@@ -160,6 +162,8 @@ def test_small_and_odd_tables(read, content, values):
         (WITH_NAMES["title"], "skipped line 1 ('Survey of 2024 part 2') above the data"),
         (WITH_NAMES["total"], "skipped line 7 ('Total'), a summary row"),
         (WITH_NAMES["footnote"], "skipped line 8 ('Source: survey of 2024') below the data"),
+        (WITH_NAMES["padded footnotes"], "skipped line 8 ('Source: a survey') below the data"),
+        ("n,a\n# 1,1.5\nx,2.5\n# 2,3\n", "line 2 ('# 1,1.5') and 1 more as a comment"),
         (WITH_NAMES["pandas"], "index=false keeps it"),
         (labelled("", range(5)), "index=true drops it"),
         ("a,b,c\n1,,2\n3,,4\n", "left out the empty columns 'b'"),
@@ -186,6 +190,9 @@ def test_a_clean_table_has_no_notices(read):
         ("400,410,420\n" + BODY, "names or data", {"header": True}, VALUES[0]),
         ("400,410,420\n" + BODY, "names or data", {"header": False}, [400, 410, 420]),
         (labelled("land,1990,1995,2010\n", "abcde"), "names or data", {"header": True}, VALUES[0]),
+        ("2021,2020,2019\n" + BODY, "names or data", {"header": True}, VALUES[0]),
+        ("4000.5,4001,4001.5\n" + BODY, "names or data", {"header": True}, VALUES[0]),
+        (",5,7\n3,9,2\n8,1,5\n", "names or data", {"header": True}, [9, 2]),
         ("id,5,9\n" + BODY, "'id' among numbers", {"header": True}, VALUES[0]),
         (labelled(HEADER, [7, 2, 40, 3, 11]), "index=true", {"index": True}, VALUES[0]),
         ("x,y\n1,5,2,5\n", "2 names for rows of 4", {"header": False}, [1, 5, 2, 5]),
@@ -234,6 +241,9 @@ def test_columns(read, form, columns, positions):
         (CSV.replace(",900", ",900,4"), {}, "line 4 has 4 cells"),
         (CSV.replace("2.75", "Part two\n2.75"), {}, "line 3 has 1 cells"),
         (CSV.replace(",900", ',"900'), {}, "line 4 has an unmatched quote"),
+        (",5,7\n" + BODY, {}, r"\(row 1\), column 0 .* missing"),
+        (labelled("n," + HEADER, "abcde") + "f,,,\n", {}, r"\(row 6\), column 'größe'.* missing"),
+        ("a,b,2019\n" + BODY, {"columns": [2019]}, "a name needs quotes"),
         (CSV + CSV, {}, "line 7 .* is not a number"),
         ("[[1. 2. 3.]\n [4. 5. 6.]]\n", {}, "printed array"),
         ("1 2 3;\n4 5 6;\n", {}, "printed array"),
@@ -279,6 +289,7 @@ def test_tables_from_matrix_files(tmp_path):
         assert read_table(path, drop_missing=True).values.tolist() == VALUES
         with pytest.raises(ValueError, match=r"row 6, column 1 .* missing"):
             read_table(path)
+        assert read_matrix(path, columns=[2]).ravel().tolist() == values[:, 2].tolist()
         with pytest.raises(ValueError, match="not a text table"):
             read_table(path, header=True)
 

@@ -231,3 +231,19 @@ def test_lanczos_references(monkeypatch, kind, form, which):
     values = scipy.linalg.eigvalsh(a, b)[:: -1 if which == "largest" else 1][:3]
     assert_allclose(solved(problem)[1].values["eigenvalues"], values, rtol=1e-7, atol=1e-10)
     assert problem.optimum == pytest.approx(values.sum(), abs=1e-9)
+
+
+def test_part_of_a_covariance_whose_names_repeat(tmp_path):
+    (tmp_path / "c.csv").write_text("x,x,y\n2,1,0\n1,3,1\n0,1,9\n")
+    problem = problems.pca(tmp_path / "c.csv", rank=1, covariance=True, columns=[1])
+    assert problem.optimum == pytest.approx(3)
+
+
+def test_a_text_tables_settings_spare_the_other_file(tmp_path):
+    table, array = tmp_path / "a.csv", tmp_path / "b.npy"
+    table.write_text("5,9\n6,0\n0,2\n")
+    np.save(array, 2 * np.eye(2))
+    assert problems.eigenspace(table, 1, mass=array, header=True).optimum == pytest.approx(3)
+    assert problems.procrustes(source=array, target=table, header=True).optimum == pytest.approx(16)
+    with pytest.raises(ValueError, match="not a text table"):
+        problems.procrustes(source=array, target=array, header=True)
