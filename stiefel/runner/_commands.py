@@ -57,9 +57,13 @@ def run(
     with ExitStack() as stack:
         start: Callable[[Path, _run.Stop], dict[str, Any]]
         if config.sweep:
-            start = _sweep.Sweep(config).run
+            sweep = _sweep.Sweep(config)
+            start, plans = sweep.run, sweep.plans
         else:
-            start = partial(_run.run, stack.enter_context(_experiment.Plan.of(config).prepared()))
+            plans = [_experiment.Plan.of(config)]
+            start = partial(_run.run, stack.enter_context(plans[0].prepared()))
+        if overwrite:
+            _folder.require_spared(folder, [path for plan in plans for path in plan.files.values()])
         if out is None and not resume:
             folder = _folder.create(config.name)
         stack.enter_context(_folder.claimed(folder))
@@ -125,7 +129,7 @@ def _version(package: str) -> str:
 def _plot_if_possible(folder: Path) -> None:
     """A run's numbers are saved by now, so nothing that goes wrong here fails it."""
     if importlib.util.find_spec("matplotlib") is None:
-        _report.note(f"{_NO_PLOTS}, then `stiefel plot {folder}`")
+        _report.note(f"{_NO_PLOTS}, then `stiefel plot {_report.argument(folder)}`")
         return
     try:
         from . import _plots

@@ -19,6 +19,7 @@ FORMAT = 1
 MAX_BYTES = 2**20
 MAX_RUNS = 10_000
 TABLES = ("problem", "optimizer")
+_DATA = ": data goes in a setting, as in `stiefel run pca --set problem.data=FILE`"
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,8 @@ def _parse(text: str, name: str, folder: Path, where: str) -> Config:
     except RecursionError:
         raise ValueError(f"{where} is not a config: its values nest too deeply") from None
     except ValueError as error:
-        raise ValueError(f"{where} is not valid TOML: {error}{_advice(text, error)}") from None
+        advice = _advice(text, error) if "[problem]" in text or where.endswith(".toml") else _DATA
+        raise ValueError(f"{where} is not valid TOML: {error}{advice}") from None
     version = tables.pop("format", FORMAT)
     if type(version) is not int or not 1 <= version <= FORMAT:
         raise ValueError(

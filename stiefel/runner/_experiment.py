@@ -60,6 +60,11 @@ class Plan:
                 raise FileNotFoundError(f"problem.{key}: there is no file {values[key]}")
         return cls(top, name, builder, values, requested(config))
 
+    @property
+    def files(self) -> dict[str, Path]:
+        """The data files, by setting."""
+        return {k: v for k, v in self.settings.items() if isinstance(v, Path) and v.is_file()}
+
     def tables(self) -> dict[str, Any]:
         return {
             **self.top,
@@ -84,6 +89,8 @@ class Plan:
                 )
             tables = plain({**self.tables(), "optimizer": method.table()})
             yield Experiment(problem, method, tables, self._digests(), [*problem.notices, *notices])
+        except SystemExit as end:
+            raise _exited(end) from None
         finally:
             torch.set_default_dtype(before)
 
@@ -102,10 +109,9 @@ class Plan:
     def _digests(self) -> dict[str, str]:
         """A fingerprint of each data file, so that a run never resumes on other data."""
         digests = {}
-        for key, path in self.settings.items():
-            if isinstance(path, Path) and path.is_file():
-                with path.open("rb") as file:
-                    digests[key] = hashlib.file_digest(file, "sha256").hexdigest()
+        for key, path in self.files.items():
+            with path.open("rb") as file:
+                digests[key] = hashlib.file_digest(file, "sha256").hexdigest()
         return digests
 
 
@@ -142,12 +148,20 @@ def find_builder(given: Given) -> tuple[str, Callable[..., Problem]]:
     module.__file__ = str(path)
     if str(path.parent) not in sys.path:  # for the files beside it, as if it were a script
         sys.path.append(str(path.parent))
-    # From the source itself: cached bytecode misses an edit made within a second of the last.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    try:  # from the source itself: cached bytecode misses an edit made within a second of the last
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except SystemExit as end:
+        raise _exited(end) from None
     if not callable(getattr(module, function, None)):
         own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module_name]
         raise unknown(f"function in {path.name}", function, own)
     return f"{path}:{function}", getattr(module, function)
+
+
+def _exited(end: SystemExit) -> BaseException:
+    """A user's `sys.exit` as an error, so that it neither ends a sweep nor passes for success."""
+    error = RuntimeError(f"the problem called sys.exit({brief(end.code)})")
+    return error.with_traceback(end.__traceback__)
 
 
 def _require_placed(config: Config, tables: Mapping[str, Collection[str]]) -> None:

@@ -96,9 +96,21 @@ def clear(folder: Path) -> None:
             clear(member)
             with suppress(OSError):
                 member.rmdir()
+    for path in _own_files(folder):
+        path.unlink(missing_ok=True)
+
+
+def require_spared(folder: Path, inputs: Sequence[Path]) -> None:
+    """Raise if `clear` would delete one of a new run's `inputs`."""
+    runs = [folder, *(members(folder) if (folder / "sweep.csv").exists() else [])]
+    doomed = {path for run in runs for path in _own_files(run.resolve())}
+    for path in doomed.intersection(inputs):
+        raise FileExistsError(f"--overwrite would delete the input {path}: choose another --out")
+
+
+def _own_files(folder: Path) -> list[Path]:
     listed = read_result(folder).get("tables", [])
-    for name in (*(Path(table).name for table in listed), *_FILES):
-        (folder / name).unlink(missing_ok=True)
+    return [folder / name for name in (*(Path(table).name for table in listed), *_FILES)]
 
 
 def members(folder: Path) -> list[Path]:

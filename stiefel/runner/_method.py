@@ -96,7 +96,8 @@ def requested(config: Config) -> dict[str, Any]:
     """The checked values that the config gives in [optimizer].
 
     When --set or a sweep names the method, the file's settings hold as far as that method takes
-    them, and no fallback stands in for it.
+    them, and no fallback stands in for it. A solver tolerates an `lr` beside its name, so that
+    the name is all that a config has to change.
     """
     given = config.table("optimizer")
     name = convert(given["name"], str, "optimizer.name") if "name" in given else None
@@ -107,6 +108,8 @@ def requested(config: Config) -> dict[str, Any]:
         foreign = key in all_keys() and key not in settings
         if switched and inherited and (foreign or key == "fallback"):
             del given[key]
+        elif foreign and name and key in ("lr", "fallback") and (inherited or switched):
+            settings = {**settings, key: _OF_OPTIMIZERS[key]}
         elif foreign:
             takers = [other for other in (*OPTIMIZERS, *SOLVERS) if key in settings_for(other)]
             raise ValueError(
@@ -124,10 +127,14 @@ def resolve(given: dict[str, Any], problem: Problem) -> tuple[Method, list[str]]
     """The method with every choice made for `problem`, and notices of what was chosen."""
     notices = []
     name = given.get("name") or _default(problem)
-    if given.get("fallback") and (problem.condition or 0) > _HARD:
+    if name in SOLVERS:
+        if given.get("lr", "auto") != "auto":
+            notices.append(f"optimizer.lr is not used: {name} picks its own step sizes")
+    elif given.get("fallback") and (problem.condition or 0) > _HARD:
+        known = problem.condition != math.inf
         notices.append(
-            f"this problem is too badly conditioned for {name}, so {given['fallback']} runs "
-            f"instead (--set optimizer.name={name} insists)"
+            f"this problem {'is' if known else 'may be'} too badly conditioned for {name}, so "
+            f"{given['fallback']} runs instead (--set optimizer.name={name} insists)"
         )
         name = given["fallback"]
     if name in SOLVERS:

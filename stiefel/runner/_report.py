@@ -1,10 +1,14 @@
 """What the command prints."""
 
+import os
+import shlex
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from ._config import bundled
 
 _HEADLINES = {
     "converged": "converged",
@@ -37,6 +41,18 @@ def one_line(error: BaseException) -> str:
     return f"{places[-1]}: {text}" if places else text
 
 
+def argument(folder: Path) -> str:
+    """A folder as it must be typed: `pca` alone would mean the bundled experiment."""
+    text = str(folder)
+    if text in bundled() or text.startswith("-"):
+        text = os.path.join(os.curdir, text)
+    return f'"{text}"' if os.name == "nt" else shlex.quote(text)
+
+
+def resuming(folder: Path) -> str:
+    return f"stiefel run {argument(folder)} --resume"
+
+
 def assignments(point: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {_value(value)}" for key, value in point.items())
 
@@ -62,10 +78,10 @@ def summary(result: Mapping[str, Any], folder: Path) -> str:
     rows += [(key, _value(result[key])) for key in own]
     rows.append(("saved in", str(folder)))
     if status in ("interrupted", "max_time"):
-        rows.append(("to go on", f"stiefel run {folder} --resume"))
+        rows.append(("to go on", resuming(folder)))
     elif status == "max_iter":
         more = max(2 * result["steps"], 1000)
-        rows.append(("to go on", f"stiefel run {folder} --resume --set optimizer.steps={more}"))
+        rows.append(("to go on", f"{resuming(folder)} --set optimizer.steps={more}"))
     name = Path(result["problem"]).name
     headline = f"{name}: {result['optimizer']} {_HEADLINES[status]} ({result['message']})"
     return f"{headline}\n{table([('', *row) for row in rows])}"
@@ -80,7 +96,7 @@ def ranking(result: Mapping[str, Any], folder: Path) -> str:
         settings = [_value(value) for value in run["settings"].values()]
         measures = [_value(run[key], count) for key, count in digits.items()]
         rows.append([str(rank), run["run"], *settings, run["status"], *measures])
-    more = f": go on with `stiefel run {folder} --resume`" * (result["status"] == "interrupted")
+    more = f": go on with `{resuming(folder)}`" * (result["status"] == "interrupted")
     return f"{table(rows)}\nsaved in {folder}{more}"
 
 

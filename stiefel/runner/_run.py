@@ -99,7 +99,7 @@ def changes(folder: Path, config: Mapping[str, Any], adjustable: set[str]) -> bo
             was, now = (brief(side[key]) if key in side else "unset" for side in (old, new))
             raise ValueError(
                 f"{key} is {was} in {folder} and {now} now: go on with "
-                f"`stiefel run {folder} --resume`, or start a new run"
+                f"`{_report.resuming(folder)}`, or start a new run"
             )
     return bool(differing)
 

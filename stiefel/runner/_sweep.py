@@ -24,10 +24,23 @@ class Sweep:
                 self.runs.append((point, Plan.of(member)))
             except Exception as error:
                 self.runs.append((point, error))
-        errors = [plan for _, plan in self.runs if isinstance(plan, Exception)]
-        if len(errors) == len(self.runs):
-            raise errors[0]
+        self.plans = [plan for _, plan in self.runs if isinstance(plan, Plan)]
+        self._require_one()
         self.config = self._resolved(config)
+
+    def _require_one(self) -> None:
+        """Build problems until one succeeds: only that shows whether its data can be read."""
+        first: Exception | None = None
+        for _, plan in self.runs:
+            try:
+                if isinstance(plan, Exception):
+                    raise plan
+                with plan.prepared():
+                    return
+            except Exception as error:
+                first = first or error
+        assert first is not None
+        raise first
 
     def run(self, folder: Path, stop: _run.Stop) -> dict[str, Any]:
         """Run in a claimed folder, going on with whatever it holds. Returns the result."""

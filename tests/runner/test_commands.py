@@ -129,6 +129,8 @@ def test_a_users_problem_of_two_tensors(cli, method):
     ("body", "cause"),
     [
         ("return 1 / 0", "own.py, line 6: ZeroDivisionError"),
+        ("raise SystemExit(0)", "line 6: RuntimeError: the problem called sys.exit(0)"),
+        ("pass\nraise SystemExit('no data')", "line 7: RuntimeError"),
         ("return (", "SyntaxError"),
         ("return None", "must return stiefel.problems.Problem"),
         ("return Problem(lambda x: x, torch.eye(2))", "real scalar"),

@@ -179,3 +179,17 @@ def test_an_asymmetric_matrix(cli):
 def test_torchs_default_dtype_is_restored(cli):
     cli.run("procrustes", "problem.n=3")
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_config_becomes_a_solvers_by_its_name_alone(cli):
+    text = cli("show", "eigenspace").out.replace('name = "StiefelSGD"', 'name = "cg"')
+    Path("cg.toml").write_text(text.replace('lr = "auto"\n', "lr = 0.01\n"), "utf-8")
+    result = cli.run("cg.toml")
+    assert (result["optimizer"], result["status"]) == ("cg", "converged")
+    assert result["notices"] == ["optimizer.lr is not used: cg picks its own step sizes"]
+    assert "lr" not in resolved()["optimizer"]
+
+
+def test_a_data_file_in_the_place_of_a_config(cli):
+    Path("table.csv").write_text("1,2\n3,4\n")
+    assert "--set problem.data=FILE" in cli.refuses("table.csv")

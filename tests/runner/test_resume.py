@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -181,3 +182,19 @@ def test_a_run_folder_of_format_1(cli):
     assert cli.metrics("out")[:6] == old
     assert result["status"] == "converged"
     assert result["objective"] == pytest.approx(0.84952436, abs=1e-8)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="splits words as a POSIX shell does")
+@pytest.mark.parametrize("folder", ["pca", "my run"])
+def test_the_advised_command_resumes_that_run(cli, folder):
+    advice = cli.attempt("pca", "optimizer.steps=2", "--out", folder).out.split("stiefel ")[-1]
+    assert cli(*shlex.split(advice)).status == 0
+    assert cli.result(folder)["status"] == "converged"
+
+
+@pytest.mark.parametrize("key", ["problem.data", "sweep.problem.data"])
+def test_overwrite_never_deletes_the_input(cli, key):
+    cli.run("joint_diagonalization")
+    before = contents("out")
+    assert "input" in cli.refuses("pca", f"{key}=out/sources.csv", "--out", "out", "--overwrite")
+    assert contents("out") == before

@@ -46,7 +46,10 @@ def test_overwrite_leaves_no_old_runs(cli):
 
 
 def test_a_sweep_in_which_all_fail(cli):
-    assert cli.attempt("pca", "sweep.problem.rank=98,99").status == 1
+    assert "rank is 98" in cli.refuses("pca", "sweep.problem.rank=98,99")
+    before = cli.run("pca")
+    cli.refuses("pca", "sweep.problem.rank=98,99", "--out", "out", "--overwrite")
+    assert cli.result("out") == before
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
