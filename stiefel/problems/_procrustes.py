@@ -75,8 +75,21 @@ def procrustes(
     if l1:
         return replace(problem, smooth=False, curvature=2 * scale + 2 * l1 * m.size)
     if s is not None and rows > columns:  # ‖SX‖ depends on X, and there is no closed form
-        scale += float(np.linalg.norm(s, 2)) ** 2
-        return replace(problem, scale=scale, curvature=2 * scale, condition=math.inf)
+        powers = scipy.linalg.svdvals(s) ** 2
+        scale += float(powers[0])
+        rounding = 30 * torch.finfo(dtype).eps * scale * math.sqrt(columns)
+        softest = float(np.min(powers[powers > rounding], initial=scale))
+        return replace(
+            problem,
+            x0=as_tensor(_regressed(s, m), dtype, device),
+            scale=scale,
+            gtol=max(precision(dtype) * softest, rounding),
+            curvature=2 * scale,
+            condition=math.inf,
+            notices=[
+                "a source wider than its target can have false minima: restarts look for better"
+            ],
+        )
 
     cross = as_tensor(m, dtype, device)
 
@@ -104,6 +117,18 @@ def procrustes(
         optimum=float(np.linalg.norm((best if s is None else s @ best) - t) ** 2),
         check=check,
     )
+
+
+def _regressed(s: np.ndarray, m: np.ndarray) -> np.ndarray:
+    """The best-fitting polar factor of a ridge regression (SᴴS + λI)⁻¹M, over a range of λ.
+
+    A random start often leads to a false minimum, even when an exact fit exists.
+    """
+    powers, axes = np.linalg.eigh(s.conj().T @ s)
+    m, top = axes.conj().T @ m, powers[-1] or 1.0
+    ridges = (m / (abs(powers) / top + 10.0**k)[:, None] for k in range(-14, 3, 2))
+    fits = (scipy.linalg.polar(ridge)[0] for ridge in ridges)
+    return axes @ min(fits, key=lambda x: np.vdot(x, powers[:, None] * x - 2 * m).real)
 
 
 def _preconditioner(

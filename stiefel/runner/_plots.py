@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -131,7 +132,8 @@ def _plain(text: str) -> str:
 
 
 def _save(figure: Figure, path: Path) -> Path:
-    with _folder.replacing(path) as partial:
+    with _folder.replacing(path) as partial, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a column's name, in any script
         figure.savefig(partial, format=path.suffix[1:] or "png", dpi=110)
     return path
 

@@ -247,3 +247,23 @@ def test_a_text_tables_settings_spare_the_other_file(tmp_path):
     assert problems.procrustes(source=array, target=table, header=True).optimum == pytest.approx(16)
     with pytest.raises(ValueError, match="not a text table"):
         problems.procrustes(source=array, target=array, header=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_unbalanced_procrustes_avoids_false_minima(seed):
+    random = np.random.default_rng(1)
+    source, planted = random.normal(size=(30, 10)), np.linalg.qr(random.normal(size=(10, 9)))[0]
+    noise = 0.1 * random.normal(size=(30, 9))
+    torch.manual_seed(seed)
+    problem = problems.procrustes(source=source, target=source @ planted + noise)
+    result = problem.solve(method="trust-region")
+    assert result.success
+    assert result.fun <= (noise**2).sum()  # what the planted matrix leaves
+
+
+def test_unbalanced_procrustes_accepts_an_exact_start():
+    source, planted = normal(30, 6), np.linalg.qr(normal(6, 3, seed=1))[0]
+    problem = problems.procrustes(source=source, target=source @ planted)
+    result = problem.solve()
+    assert (result.success, result.nit) == (True, 0)
+    assert_allclose(result.x, planted, atol=1e-12)
