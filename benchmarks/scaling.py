@@ -6,6 +6,7 @@ Each case runs in a process of its own. Memory is the growth of the peak residen
 state included, so this needs Linux.
 """
 
+import array
 import ctypes
 import math
 import multiprocessing
@@ -33,7 +34,7 @@ def status(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def measure(count, shape, steps=None, lr=1e-3):
+def measure(count, shape, steps=40, lr=1e-3):
     """Seconds a step, and the peak memory in bytes after a tenth of the steps and after all."""
     for size in [(40, 8), (300, 200)]:  # load the libraries and start the threads
         x = stiefel.Stiefel().random(size)
@@ -41,16 +42,18 @@ def measure(count, shape, steps=None, lr=1e-3):
     xs = [stiefel.Stiefel().random(shape) for _ in range(count)]
     grads = [torch.randn_like(x) for x in xs]
     opt = stiefel.StiefelSGD(xs, lr, 0.9)
+    times = array.array("d", range(steps))  # made first, or it would count as growth
     release_free_memory()
-    base, times, early = status("VmRSS"), [], 0
-    while len(times) < steps if steps else len(times) < 5 or sum(times) < 0.5:
+    base, early = status("VmRSS"), 0
+    for step in range(steps):
         torch._foreach_neg_(grads)  # keeps the momentum, and so the kind of step, steady
         start = time.perf_counter()
         opt.step(grads=grads)
-        times.append(time.perf_counter() - start)
-        if steps and len(times) == steps // 10:
+        times[step] = time.perf_counter() - start
+        if step + 1 == steps // 10:
             early = status("VmHWM") - base
-    return statistics.median(times), early, status("VmHWM") - base
+    peak = status("VmHWM") - base
+    return statistics.median(times), early, peak
 
 
 def release_free_memory():

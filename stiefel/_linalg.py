@@ -8,6 +8,8 @@ orthogonality on extreme ones, which `defect` shows. The `stable_` forms hold fo
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -188,6 +190,8 @@ def in_double(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tens
     Their error is about ε‖V‖, so a step with ‖V‖ over 1e-4/ε, whose direction rounding has
     all but erased, is shortened to that length.
     """
+    if x.shape[-2] > _ROWS and x.shape[-1] <= _ROWS // 64:
+        return _in_blocks(partial(in_double, retraction), x, v)
     y, v = cholesky_qr(double(x)), double(v)
     bound = v.abs().amax((-2, -1), keepdim=True) * (v.shape[-2] * v.shape[-1]) ** 0.5
     longest = 1e-4 / torch.finfo(v.dtype).eps
@@ -206,6 +210,22 @@ def _gram(x: Tensor) -> Tensor:
     corner = left.mH @ right
     top, bottom = torch.cat([_gram(left), corner], -1), torch.cat([corner.mH, _gram(right)], -1)
     return torch.cat([top, bottom], -2)
+
+
+def _in_blocks(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tensor) -> Tensor:
+    """A retraction of a very tall X, with no double-precision copy of it.
+
+    Each block of rows of [X, V] is QR, and retractions commute with the isometry diag(Q₁, Q₂, …).
+    So retract the stacked Rs and map back, computing each Q again in place of keeping it.
+    """
+    blocks = list(zip(x.split(_ROWS // 4, -2), v.split(_ROWS // 4, -2), strict=True))
+
+    def factor(block: tuple[Tensor, Tensor]) -> Any:
+        return torch.linalg.qr(torch.cat([double(part) for part in block], -1))
+
+    rs = [factor(block).R for block in blocks]
+    ys = retraction(*torch.cat(rs, -2).tensor_split(2, -1)).split([r.shape[-2] for r in rs], -2)
+    return torch.cat([(factor(b).Q @ y).to(x.dtype) for b, y in zip(blocks, ys, strict=True)], -2)
 
 
 def _divide(t: Tensor, m: Tensor) -> Tensor:

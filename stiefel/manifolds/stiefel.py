@@ -191,8 +191,9 @@ class Stiefel(Manifold):
     def _mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         if not self._fused or x.shape[-2] != x.shape[-1]:
             return super()._mean_square(x, g)
-        r = skew(x.mH @ g)  # a square X is an isometry, so XΩ need not be formed
-        return (r * r.conj()).real.mean((-2, -1), keepdim=True) * _SPIN[self.metric] ** 2
+        b = x.mH @ g  # a square X is an isometry, so XΩ need not be formed
+        norm = torch.linalg.matrix_norm(b - b.mH, keepdim=True)
+        return (norm * (_SPIN[self.metric] / 2 / x.shape[-1])).square()
 
     def _spectral(self, x: Tensor, v: Tensor) -> Tensor:
         if _is_wide(x):
@@ -235,7 +236,8 @@ class Stiefel(Manifold):
             omega, spin = skew(x.mH @ t), 1.0
 
         if careful:
-            return _Proposal(self._stable(x, double(add_product(t, x, omega, spin - 1)) * -size), m)
+            v = double(add_product(t, x, omega, spin - 1)).mul_(-size)
+            return _Proposal(self._stable(x, v), m)
         if self.retraction == "cayley":
             y = _linalg.cayley(x, t, omega, size, spin)
         else:

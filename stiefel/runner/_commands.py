@@ -111,7 +111,8 @@ def info() -> None:
     rows = [
         ("stiefel", __version__),
         ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
-        *((package, _version(package)) for package in ("torch", "numpy", "scipy", "matplotlib")),
+        ("torch", torch.__version__),  # which, unlike its metadata, names the CUDA build
+        *((package, _version(package)) for package in ("numpy", "scipy", "matplotlib")),
         ("devices", ", ".join(devices)),
         ("threads", str(torch.get_num_threads())),
         ("step path", _kernel.describe()),

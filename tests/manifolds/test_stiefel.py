@@ -69,6 +69,12 @@ def test_other_retractions_against_scipy(device, dtype, shape, length):
         close(exact(Stiefel(name).retract(x, v)), torch.from_numpy(y))
 
 
+@pytest.mark.parametrize("retraction", RETRACTIONS)
+def test_the_stable_form_of_a_very_tall_matrix_is_the_quick_one(device, retraction):
+    x, v = pair((2, 20_483, 3), torch.complex128, device, 1e-3)
+    close(Stiefel(retraction)._stable(x, v), Stiefel(retraction)._quick(x, v), 1e-13)
+
+
 def test_euclidean_geodesic_solves_its_differential_equation(device):
     x, v = pair((6, 3), torch.float64, device, 0.8)
 

@@ -89,6 +89,7 @@ def test_equals_a_masked_linear_layer(device, batch, n_in, n_out, density, dtype
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_a_large_batch(dtype, device):
     layer = SparseLinear.random(173, 131, 0.05, bias=False, device=device, dtype=dtype)
+    layer.values.data[layer.values == 0] = 0.1  # bfloat16 draws exact zeros, which hide the pattern
     weight = dense(layer).double().requires_grad_()
     x = torch.randn(152, 173, device=device, dtype=dtype)[3:].requires_grad_()
     y, expected = layer(x).relu_(), (x.double() @ weight.T).relu()

@@ -1,6 +1,7 @@
 """What holds after every step, whatever the gradient."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -163,6 +164,36 @@ def test_a_tall_matrix_costs_no_more_than_its_size(device, make, lr):
     with Largest() as seen:
         opt.step(grads=[g])
     assert seen.entries <= x.numel()
+
+
+class Memory(TorchDispatchMode):
+    """The bytes of the tensors made here that are alive, and their peak."""
+
+    def __init__(self, *existing):
+        super().__init__()
+        self.sizes, self.peak = {t.untyped_storage()._cdata: 0 for t in existing}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for t in tree_leaves(result):
+            if isinstance(t, torch.Tensor) and t.untyped_storage()._cdata not in self.sizes:
+                storage = t.untyped_storage()
+                self.sizes[storage._cdata] = storage.nbytes()
+                weakref.finalize(storage, self.sizes.pop, storage._cdata)
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+@pytest.mark.parametrize(("lr", "rank"), [(1e-3, 16), (1e4, 1)])
+def test_a_step_needs_a_few_copies_and_leaves_only_its_state(device, lr, rank):
+    x = point((200_000, 16), torch.float32, device)
+    opt, g = StiefelSGD([x], lr, 0.9), torch.randn_like(x[:, :rank]).repeat(1, 16 // rank)
+    with Memory(x, g) as memory:
+        for _ in range(3):
+            opt.step(grads=[g])
+    assert memory.peak <= 8 * x.nbytes
+    assert sum(memory.sizes.values()) == x.nbytes
+    assert orthogonality_error(x) <= 1e-5
 
 
 def test_parameters_of_one_shape_share_their_products(device):
