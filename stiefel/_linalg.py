@@ -8,7 +8,7 @@ orthogonality on extreme ones, which `defect` shows. The `stable_` forms hold fo
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -59,6 +59,7 @@ def defect(x: Tensor) -> Tensor:
     return shift_(_gram(x), -1)
 
 
+@cache
 def defect_limits(dtype: torch.dtype, p: int) -> tuple[float, float]:
     """The largest max|XᴴX − I| that needs no repair, and the largest that one repair mends.
 

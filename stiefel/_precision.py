@@ -12,6 +12,7 @@ _HALF = {
     torch.complex32: torch.complex64,
 }
 _BACKENDS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_LOWERED = ("tf32", "bf16")
 _NOTHING = nullcontext()
 
 
@@ -32,7 +33,7 @@ def double(x: Tensor) -> Tensor:
 
 def full_precision() -> AbstractContextManager[None]:
     """A context in which float32 products are float32: no autocast, TF32 or bfloat16."""
-    lowered = any(backend.fp32_precision in ("tf32", "bf16") for backend in _BACKENDS)
+    lowered = _BACKENDS[0].fp32_precision in _LOWERED or _BACKENDS[1].fp32_precision in _LOWERED
     return _restored(lowered) if lowered or torch._C._is_any_autocast_enabled() else _NOTHING
 
 

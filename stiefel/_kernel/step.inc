@@ -130,10 +130,13 @@ class Step {
     const M inverse = square(thread, 5), spare = square(thread, 6);
 
     // Matrix k of the first part collects the sum of a product over all rows.
-    auto begin = [&](int k) ALWAYS { for (int i = 0; i < parts; ++i) square(thread + i, k).clear(); };
+    constexpr bool one_term = LANES && P;
+    auto begin = [&](int k) ALWAYS {
+      for (int i = 0; i < parts && !one_term; ++i) square(thread + i, k).clear();
+    };
     auto sum = [&](int k, int part, const M& left, const M& right, Form form) ALWAYS {
       const M total = square(thread + part, k);
-      total.set_product(&total, 1, left, right, form);
+      total.set_product(one_term ? nullptr : &total, 1, left, right, form);
     };
     auto end = [&](int k) ALWAYS {
       for (int i = 1; i < parts; ++i)
