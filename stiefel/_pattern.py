@@ -149,6 +149,22 @@ class _Slot(Generic[_T]):
         return len(indices) == len(self.copies) and all(map(equal, indices, self.copies))
 
 
+def stored_indices(a: Tensor) -> tuple[Tensor, ...]:
+    """The index tensors of a COO, CSR or CSC tensor, as it holds them."""
+    if a.layout == torch.sparse_coo:
+        return (a._indices(),)
+    if a.layout == torch.sparse_csr:
+        return a.crow_indices(), a.col_indices()
+    return a.ccol_indices(), a.row_indices()
+
+
+def stored_values(a: Tensor) -> Tensor:
+    """A view of the numbers that `a` holds, duplicates included. A dense tensor is its own."""
+    if a.layout == torch.strided:
+        return a
+    return a._values() if a.layout == torch.sparse_coo else a.detach().values()
+
+
 def equal(a: Tensor, b: Tensor) -> bool:
     """`torch.equal`, which on the CPU takes twice as long as NumPy's."""
     return np.array_equal(a.numpy(), b.numpy()) if a.is_cpu else torch.equal(a, b)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ._layout import Constraint, has_values, is_sharded
+from ._pattern import stored_values
 from ._precision import full_precision, widen, working
 from .manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 
@@ -145,16 +146,8 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
         grad: Any = param.grad
         if grad.layout != torch.strided:  # sparse gradients may share their values
             grad = param.grad = grad.clone()
-        _stored_values(grad).mul_(scale.to(grad.device))
+        (grad.to_local() if is_sharded(grad) else stored_values(grad)).mul_(scale.to(grad.device))
     return total
-
-
-def _stored_values(t: Any) -> Tensor:
-    if is_sharded(t):
-        return t.to_local()
-    if t.layout == torch.strided:
-        return t
-    return t._values() if t.is_sparse else t.values()
 
 
 def _require_module(module: object, function: str) -> None:

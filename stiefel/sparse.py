@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._pattern import Pattern, PatternCache, equal
+from ._pattern import Pattern, PatternCache, equal, stored_indices, stored_values
 from ._spmm import multiply
 
 __all__ = ["mm"]
@@ -82,7 +82,7 @@ _SUPPORTS: PatternCache[_Support] = PatternCache()
 
 
 def _support(a: Tensor) -> _Support:
-    indices = _indices(a)
+    indices = stored_indices(a)
     rows, columns = a.shape
     shape = (columns, rows) if a.layout == torch.sparse_csc else (rows, columns)
 
@@ -94,23 +94,13 @@ def _support(a: Tensor) -> _Support:
     return _SUPPORTS.get((a,), indices, shape, build)
 
 
-def _indices(a: Tensor) -> tuple[Tensor, ...]:
-    if a.layout == torch.sparse_coo:
-        return (a._indices(),)
-    if a.layout == torch.sparse_csr:
-        return a.crow_indices(), a.col_indices()
-    return a.ccol_indices(), a.row_indices()
-
-
-def _stored(a: Tensor) -> Tensor:
-    return a._values() if a.layout == torch.sparse_coo else a.detach().values()
-
-
 def _values(a: Tensor, support: _Support) -> Tensor:
     """The values of `a` in the order of its pattern."""
-    values = _stored(a)
-    if values.shape != _indices(a)[-1].shape[-1:]:
-        raise ValueError(f"a has {len(values)} values for {_indices(a)[-1].shape[-1]} indices")
+    values = stored_values(a)
+    if values.shape != stored_indices(a)[-1].shape[-1:]:
+        raise ValueError(
+            f"a has {len(values)} values for {stored_indices(a)[-1].shape[-1]} indices"
+        )
     if support.places is None:
         return values
     return values.new_zeros(len(support.pattern.col)).index_add_(0, support.places, values)
@@ -161,7 +151,7 @@ class _Assemble(torch.autograd.Function):
 
 
 def _assemble(values: Tensor, a: Tensor, support: _Support) -> Tensor:
-    values, indices = values.resolve_conj().contiguous(), _indices(a)
+    values, indices = values.resolve_conj().contiguous(), stored_indices(a)
     if a.layout != torch.sparse_coo:
         starts, others = indices
         return torch.sparse_compressed_tensor(

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .._pattern import stored_indices
 from .base import Manifold, _matrix_dims
 
 
@@ -162,12 +163,6 @@ def _with_values(x: Tensor, values: Tensor) -> Tensor:
     )
 
 
-def _pattern(x: Tensor) -> tuple[Tensor, ...]:
-    if x.layout == torch.sparse_coo:
-        return (x._indices(),)
-    return x.crow_indices(), x.col_indices()
-
-
 def _entries(x: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
     """The indices, one tensor a sparse dimension, and the values of a tensor's stored entries."""
     if x.layout != torch.sparse_csr:
@@ -191,7 +186,7 @@ def _values_on(x: Tensor, v: Tensor) -> Tensor:
         raise ValueError(f"got shapes {tuple(x.shape)} and {tuple(v.shape)}: they must be equal")
     if v.layout == torch.strided or v.sparse_dim() != x.sparse_dim():
         return v.to_dense()[_entries(x)[0]]
-    if v.layout == x.layout and all(map(_same, _pattern(x), _pattern(v))):
+    if v.layout == x.layout and all(map(_same, stored_indices(x), stored_indices(v))):
         return v._values() if v.layout == torch.sparse_coo else v.values()
     (own, template), (given, values) = _entries(x), _entries(v)
     result = torch.zeros_like(template, dtype=v.dtype)

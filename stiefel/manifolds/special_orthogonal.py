@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _linalg
 from .._precision import widen
-from .stiefel import Stiefel, _on_tall
+from .stiefel import Stiefel, _on_tall, _require_finite
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,8 +36,7 @@ class SpecialOrthogonal(Stiefel):
     @_on_tall
     def project(self, x: Tensor) -> Tensor:
         """The nearest rotation: U·diag(1, …, 1, det UVᵀ)·Vᵀ for X = UΣVᵀ (Kabsch, 1978)."""
-        if not x.is_meta and not x.isfinite().all():
-            raise ValueError("can't project a matrix with NaN or infinite entries: initialise it")
+        _require_finite(x)
         u, _, vh = torch.linalg.svd(x)
         last = u[..., -1:] * _orientation(u @ vh)[..., None, None]
         y = torch.cat([u[..., :-1], last], -1) @ vh

@@ -101,8 +101,7 @@ class Stiefel(Manifold):
     @_on_tall
     def project(self, x: Tensor) -> Tensor:
         """The nearest point in the Frobenius norm: the polar factor of `x`."""
-        if not x.is_meta and not x.isfinite().all():
-            raise ValueError("can't project a matrix with NaN or infinite entries: initialise it")
+        _require_finite(x)
         return _linalg.nearest(x)
 
     def residual(self, x: Tensor) -> Tensor:
@@ -261,6 +260,11 @@ class Stiefel(Manifold):
 
     def _cayley_spin(self) -> float | None:
         return _SPIN[self.metric] if self._fused and self.retraction == "cayley" else None
+
+
+def _require_finite(x: Tensor) -> None:
+    if not x.is_meta and not x.isfinite().all():
+        raise ValueError("can't project a matrix with NaN or infinite entries: initialise it")
 
 
 def _is_wide(x: Tensor) -> bool:

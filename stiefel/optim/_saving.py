@@ -7,10 +7,10 @@ text. The format is recorded in the groups because distributed checkpoints drop 
 import json
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._layout import Constraint
+from .._pattern import stored_values
 from .._precision import working
 from ..manifolds import Manifold
 from ._rule import Group
@@ -81,7 +81,7 @@ def restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
 
 def restore_state(saved: dict[str, Any], param: Tensor, name: str, flat: bool) -> dict[str, Any]:
     """A copy of a parameter's state on its device. torch would cast it to the parameter's dtype."""
-    shape = param.shape if param.layout == torch.strided else _values(param).shape
+    shape = stored_values(param).shape
     state = dict(saved)
     for key, value in saved.items():
         if not isinstance(value, Tensor):
@@ -98,10 +98,6 @@ def restore_state(saved: dict[str, Any], param: Tensor, name: str, flat: bool) -
             )
         state[key] = value.detach().to(param.device, dtype, copy=True)
     return state
-
-
-def _values(param: Tensor) -> Tensor:
-    return param._values() if param.is_sparse else param.detach().values()
 
 
 def _manifold(manifold: Manifold) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _kernel
 from .._layout import has_values, is_sharded
+from .._pattern import stored_values
 from ..manifolds.base import _Proposal
 from ._batch import Batch, stack, unstack
 
@@ -66,7 +67,7 @@ class _Flat:
         self.batch = batch
         self.probes = []
         if not batch.group["capturable"]:
-            self.probes.append(_across_shards(batch, _total([_numbers(g) for g in batch.gs])))
+            self.probes.append(_across_shards(batch, _total([stored_values(g) for g in batch.gs])))
             if not batch.manifold._free:
                 self.probes.append(self._residuals().max())
 
@@ -74,7 +75,9 @@ class _Flat:
         return torch.stack([self.batch.manifold.residual(x).max() for x in self.batch.wholes])
 
     def _broken(self) -> Tensor:
-        flags = torch.stack([_numbers(g).isfinite().all().logical_not() for g in self.batch.gs])
+        flags = torch.stack(
+            [stored_values(g).isfinite().all().logical_not() for g in self.batch.gs]
+        )
         return _across_shards(self.batch, flags.float()) > 0
 
     def judge(self, readings: list[float]) -> None:
@@ -136,9 +139,6 @@ class _Stacked:
             g = g.add(self.x, alpha=batch.rule.decay)
         return batch.rule.curved(batch.manifold, self.x, g, self.state, careful)
 
-    def residuals(self) -> Tensor:
-        return self.batch.manifold.residual(self.x).reshape(self.count, -1).amax(1)
-
     def broken(self, *tensors: Tensor) -> Tensor:
         """For each parameter, whether its part of any of the tensors is NaN or infinite."""
         parts = [t.isfinite().reshape(self.count, -1).all(1) for t in tensors]
@@ -162,7 +162,7 @@ class _Curved(_Stacked):
             self.probes += self._health()
 
     def _health(self) -> list[Tensor]:
-        return [self.g.abs().max(), self.residuals().max()]
+        return [self.g.abs().max(), _residuals(self.batch, self.x).max()]
 
     def judge(self, readings: list[float]) -> None:
         doubt, *health = readings
@@ -180,7 +180,7 @@ class _Curved(_Stacked):
         if not math.isfinite(largest):
             _require_finite(batch, self.broken(self.g))
         if not residual <= batch.manifold._tolerance(batch.params[0].dtype):
-            _require_on_manifold(batch, self.residuals())
+            _require_on_manifold(batch, _residuals(self.batch, self.x))
         self.extreme = largest > 1e12
 
     def _careful(self) -> Tensor:
@@ -204,7 +204,7 @@ class _Unread(_Stacked):
 
     def judge(self, readings: list[float]) -> None:
         batch = self.batch
-        moved = self.residuals() <= batch.manifold._tolerance(batch.params[0].dtype)
+        moved = _residuals(self.batch, self.x) <= batch.manifold._tolerance(batch.params[0].dtype)
         moved &= self.broken(self.g).logical_not()
         step, state = self.propose(torch.where(batch.spread(moved), self.g, 0), careful=True)
         self.moved = moved & self.broken(step.point, *state.values()).logical_not()
@@ -237,8 +237,7 @@ class _Compiled:
             self.fallback = _Curved(batch)
             self.fallback.judge(read(self.fallback.probes))
         elif batch.touched:
-            residuals = batch.manifold.residual(stack(batch.xs))
-            _require_on_manifold(batch, residuals.reshape(len(batch.xs), -1).amax(1))
+            _require_on_manifold(batch, _residuals(batch, stack(batch.xs)))
 
     def apply(self) -> None:
         if self.fallback is not None:
@@ -253,10 +252,9 @@ def _dense(g: Tensor) -> Tensor:
     return (g if g.layout == torch.strided else g.to_dense()).resolve_conj()
 
 
-def _numbers(g: Tensor) -> Tensor:
-    if g.layout == torch.strided:
-        return g
-    return g._values() if g.is_sparse else g.values()
+def _residuals(batch: Batch, stacked: Tensor) -> Tensor:
+    """The largest residual of each parameter in `stack(batch.xs)`."""
+    return batch.manifold.residual(stacked).reshape(len(batch.xs), -1).amax(1)
 
 
 def _total(tensors: list[Tensor]) -> Tensor:

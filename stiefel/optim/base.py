@@ -79,7 +79,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                 "kept orthogonal: call stiefel.constrain(layer) before building the optimizer",
                 stacklevel=4,
             )
-        return {"params": params, "param_names": names, "manifold": None, "constraints": each}
+        return {"params": params, "param_names": names, "constraints": each}
 
     def _check_settings(self, group: Group) -> None:
         """Raise unless the rule's own settings are valid."""
