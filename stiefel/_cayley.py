@@ -8,6 +8,9 @@ Woodbury's identity and one block elimination leave a p × p system:
 Adding an increment to X keeps rounding errors in proportion to the step. A square X has no K.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -15,7 +18,9 @@ from ._linalg import add_scaled, largest, skew
 from ._products import TORCH, Products
 from ._torch import has_values
 
-_BLOCK = 128  # the most columns that `_eliminate` resolves at once
+Turn = Callable[[Tensor], Tensor]
+
+_BLOCK = 128  # the most columns that `_elimination` resolves at once
 _REACH = 100  # the largest entry of hN that is resolved. The kernel has a copy.
 
 
@@ -23,35 +28,35 @@ def cayley(x: Tensor, v: Tensor, products: Products = TORCH) -> Tensor:
     """The retraction of the tangent vector V, for a step of ordinary length."""
     b = x.mH @ v
     if x.shape[-2] == x.shape[-1]:
-        return x + turn(x, None, skew(b), -0.5, products)
+        return x + turning(x, None, skew(b), -0.5, products)(x)
     k = products.product(x, b, -1, v)
-    return x + (k + turn(x, k, skew(b), -0.5, products))
+    return x + (k + turning(x, k, skew(b), -0.5, products)(x.add(k, alpha=0.5)))
 
 
-def turn(
+def turning(
     x: Tensor,
     k: Tensor | None,
     a: Tensor,
     h: float | Tensor,
     products: Products = TORCH,
     square: Tensor | None = None,
-) -> Tensor:
-    """W, which tends to XA for a short step. The `square` is KᴴK. A may be overwritten."""
-    u, n = x, a
+) -> Turn:
+    """The map from rows of X − hK to those of W. The `square` is KᴴK. A may be overwritten."""
+    n = a
     if k is not None:
-        u = add_scaled(x, k, h, -1)
         n = products.add_gram(a, k, h) if square is None else add_scaled(a, square, h)
     if products.factorizes and _is_too_long(n, h):
-        return u * torch.nan
+        return lambda u: u * torch.nan
     rows, p = x.shape[-2:]
     # On the CPU, elimination by products is faster than LAPACK for a large N.
     eliminates = p > _BLOCK and x.is_cpu and products.factorizes and not n.requires_grad
-    if not eliminates or u.shape[:-2] != n.shape[:-2]:
-        return products.product(u, products.resolve(n, h))
+    if not eliminates or x.shape[:-2] != n.shape[:-2]:
+        return partial(products.product, b=products.resolve(n, h))
+    turn = _elimination(n, h, products)
     if rows <= 8 * p:  # past that, one long product is worth the p³ of resolving N on its own
-        return _eliminate(u, n, h, products)
+        return turn
     identity = torch.eye(p, dtype=n.dtype, device=n.device).expand(n.shape).contiguous()
-    return products.product(u, _eliminate(identity, n, h, products))
+    return partial(products.product, b=turn(identity))
 
 
 def _is_too_long(n: Tensor, h: float | Tensor) -> bool:
@@ -63,28 +68,35 @@ def _is_too_long(n: Tensor, h: float | Tensor) -> bool:
     return abs(h) * n.detach().abs().max().item() > _REACH
 
 
-def _eliminate(u: Tensor, n: Tensor, h: float | Tensor, products: Products) -> Tensor:
-    """W = ZN for Z(I + hN) = U, by block LU. Then Z = U − hW, with no digits lost for a small h.
+def _elimination(n: Tensor, h: float | Tensor, products: Products) -> Turn:
+    """U ↦ W = ZN for Z(I + hN) = U, by block LU. Z is U − hW, so a small h loses no digits.
 
     The Hermitian part of I + hN is positive definite, so it needs no pivoting. N is overwritten.
     """
     p = n.shape[-1]
     count = -(-p // _BLOCK)
     blocks = [slice(p * i // count, p * (i + 1) // count) for i in range(count)]
-    w = torch.zeros_like(u)
-
-    def z(block: slice) -> Tensor:
-        return add_scaled(u[..., block], w[..., block], h, -1)
-
+    resolved = []
     for block in blocks:
-        resolved = products.resolve(n[..., block, block], h)
-        products.add_(w[..., block], z(block), resolved)
+        resolved.append(products.resolve(n[..., block, block], h))
         if block.stop < p:
             rest = slice(block.stop, p)
-            lower, upper = n[..., rest, block], n[..., block, rest]
-            products.add_(lower, lower * -h, resolved)
-            products.add_(n[..., rest, rest], lower * -h, upper)
-            products.add_(w[..., rest], z(block), upper)
-    for block in reversed(blocks[1:]):
-        products.add_(w[..., : block.start], z(block), n[..., block, : block.start])
-    return w
+            lower = n[..., rest, block]
+            products.add_(lower, lower * -h, resolved[-1])
+            products.add_(n[..., rest, rest], lower * -h, n[..., block, rest])
+
+    def turn(u: Tensor) -> Tensor:
+        w = torch.zeros_like(u)
+
+        def z(block: slice) -> Tensor:
+            return add_scaled(u[..., block], w[..., block], h, -1)
+
+        for block, diagonal in zip(blocks, resolved, strict=True):
+            products.add_(w[..., block], z(block), diagonal)
+            if block.stop < p:
+                products.add_(w[..., block.stop :], z(block), n[..., block, block.stop :])
+        for block in reversed(blocks[1:]):
+            products.add_(w[..., : block.start], z(block), n[..., block, : block.start])
+        return w
+
+    return turn

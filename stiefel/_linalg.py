@@ -8,7 +8,7 @@ lose orthogonality on extreme ones, which `defect` shows. The `stable_` forms ho
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ._devices import is_accelerated, off_mps
 from ._precision import double, widen
-from ._torch import is_intercepted
+from ._torch import is_intercepted, is_transformed
 
 _Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
@@ -65,6 +65,16 @@ def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float
     return torch.add(c if beta == 1 else c * beta, a @ b, alpha=alpha)
 
 
+def add_product_(c: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
+    """C + alpha·AB, in place."""
+    if c.ndim == 2:
+        return c.addmm_(a, b, alpha=alpha)
+    if c.ndim > 3 and not (c.is_contiguous() or c.mT.is_contiguous()):
+        return c.add_(a @ b, alpha=alpha)
+    c.flatten(0, -3).baddbmm_(a.flatten(0, -3), b.flatten(0, -3), alpha=alpha)
+    return c
+
+
 def add_scaled(
     a: Tensor, b: Tensor, scale: float | Tensor, times: int = 1, out: Tensor | None = None
 ) -> Tensor:
@@ -84,6 +94,16 @@ def largest(a: Tensor) -> Tensor:
 def is_wide(x: Tensor) -> bool:
     shape = x.shape
     return shape[-2] < shape[-1]
+
+
+def in_row_blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
+    """The same rows of each, so that on the CPU temporaries are small and stay in the cache."""
+    first = tensors[0]
+    n, p = first.shape[-2:]
+    if is_accelerated(first) or n < 256 or first.numel() <= 1 << 16 or is_intercepted():
+        return [tensors]
+    count = max(3, n // max(_ROWS // 2, (1 << 17) // p))
+    return zip(*(t.tensor_split(count, -2) for t in tensors), strict=True)
 
 
 def overlap(a: Tensor, b: Tensor) -> Tensor:
@@ -127,15 +147,19 @@ def orient_(x: Tensor, sign: float | Tensor) -> Tensor:
 
 def exact_gram(x: Tensor, image: Tensor | None = None) -> Tensor:
     """XᴴX, or XᴴBX given the image BX, in double precision however long the columns are."""
-    n = x.shape[-2]
     # Single precision is summed in double, and what has no more digits to gain, in short runs.
-    rows = _ROWS
-    if double(x.new_empty(0)).dtype == x.dtype:
-        rows = max(_SHORT_SUM[x.dtype.to_real()], math.isqrt(n))
-    total: Any = 0
-    for start in range(0, n, rows):
-        a = double(x.narrow(-2, start, length := min(rows, n - start)))
-        total += gram(a) if image is None else a.mH @ double(image.narrow(-2, start, length))
+    widens = double(x.new_empty(0)).dtype != x.dtype
+    total: Any = None
+    if widens and image is None:
+        for (rows,) in in_row_blocks(x):
+            total = gram(double(rows), total)
+        return total
+    n = x.shape[-2]
+    run = _ROWS if widens else max(_SHORT_SUM[x.dtype.to_real()], math.isqrt(n))
+    for start in range(0, n, run):
+        a = double(x.narrow(-2, start, length := min(run, n - start)))
+        term = gram(a) if image is None else a.mH @ double(image.narrow(-2, start, length))
+        total = total.add_(term) if start else term
     return total
 
 
@@ -184,7 +208,9 @@ def rough_defect(x: Tensor, plain_gram: Tensor) -> Tensor:
     The diagonal, where every term has one sign, comes from torch's pairwise sum.
     """
     if x.shape[-2] > _SHORT_SUM[x.dtype.to_real()]:
-        plain_gram.diagonal(dim1=-2, dim2=-1).zero_().add_(torch.linalg.vecdot(x, x, dim=-2))
+        diagonal = plain_gram.diagonal(dim1=-2, dim2=-1).zero_()
+        for (rows,) in in_row_blocks(x):
+            diagonal.add_(torch.linalg.vecdot(rows, rows, dim=-2))
     return shift_(plain_gram, -1)
 
 
@@ -203,6 +229,13 @@ def defect_limits(dtype: torch.dtype, p: int) -> tuple[float, float]:
 def repair(x: Tensor) -> Tensor:
     """One Newton–Schulz step X(I − E/2), which takes the defect E to about −¾E²."""
     return add_product(x, x, defect(x), -0.5)
+
+
+def repair_(x: Tensor) -> None:
+    """`repair` in place, which takes less memory."""
+    e = defect(x)
+    for (rows,) in in_row_blocks(x):
+        rows.sub_(rows @ e, alpha=0.5)
 
 
 @off_mps
@@ -308,19 +341,26 @@ def in_double(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tens
     return cholesky_qr(y).to(x.dtype)
 
 
-def gram(x: Tensor) -> Tensor:
-    """XᴴX. On the CPU a large one is put together from the blocks on and above its diagonal."""
-    *_, n, p = x.shape
-    if is_accelerated(x):
-        return x.mH @ x
-    if n > _ROWS:
-        return torch.stack([gram(rows) for rows in x.split(_ROWS, -2)]).sum(0)
+def gram(x: Tensor, total: Tensor | None = None) -> Tensor:
+    """XᴴX, added to a Hermitian `total` if there is one, which may be overwritten.
+
+    On the CPU a large one is put together from the blocks on and above its diagonal.
+    """
+    *batch, n, p = x.shape
+    if n > _ROWS and not is_accelerated(x):
+        whole = torch.stack([gram(rows) for rows in x.split(_ROWS, -2)]).sum(0)
+        return whole if total is None else total.add_(whole)
+    if is_accelerated(x) or is_transformed():
+        return x.mH @ x if total is None else total + x.mH @ x
     if p < 320:
-        return x.mH @ x
-    left, right = x.tensor_split(2, -1)
-    corner = left.mH @ right
-    top, bottom = torch.cat([gram(left), corner], -1), torch.cat([corner.mH, gram(right)], -1)
-    return torch.cat([top, bottom], -2)
+        return x.mH @ x if total is None else add_product_(total, x.mH, x)
+    total = x.new_zeros(*batch, p, p) if total is None else total
+    left, right = slice(p // 2), slice(p // 2, p)
+    for half in (left, right):
+        gram(x[..., half], total[..., half, half])
+    corner = add_product_(total[..., left, right], x[..., left].mH, x[..., right])
+    total[..., right, left] = corner.mH
+    return total
 
 
 def _in_blocks(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._linalg import add_product, add_scaled, gram, inverse, shift_
+from ._linalg import add_product, add_product_, add_scaled, gram, inverse, shift_
 
 
 class Products:
@@ -31,12 +31,7 @@ class Products:
 
     def add_(self, c: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
         """C + alpha·AB, in place."""
-        if c.ndim == 2:
-            return c.addmm_(a, b, alpha=alpha)
-        if c.ndim > 3 and not (c.is_contiguous() or c.mT.is_contiguous()):
-            return c.add_(a @ b, alpha=alpha)
-        c.flatten(0, -3).baddbmm_(a.flatten(0, -3), b.flatten(0, -3), alpha=alpha)
-        return c
+        return add_product_(c, a, b, alpha)
 
     def add_gram(self, a: Tensor, k: Tensor, h: float | Tensor) -> Tensor:
         """A + hKᴴK."""

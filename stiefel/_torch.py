@@ -96,6 +96,11 @@ def is_intercepted() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_transformed() -> bool:
+    """Whether `torch.vmap` or another transform of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def hooked_on_demand(func: Callable[..., Any]) -> Callable[..., Any]:
     """torch's wrapper of an optimizer's step, skipped while no hook or profiler is watching.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _linalg
-from .._cayley import turn
+from .._cayley import Turn, turning
 from .._linalg import add_scaled, is_wide
 from .._precision import double
 from .._products import TORCH, Products
@@ -66,22 +66,31 @@ class Fused(Composed):
         if not quick_cayley:
             return self.retract(x, products.product(x, a, 1, k), size), m
 
-        w, h = self.turn(x, k, a, size / 2)
+        turn, h = self.turning(x, k, a, size / 2)
         del a
-        if follows and geometry.of_spans and k is not None:
-            m = k
-        elif follows:
-            m = w / gain if k is None else k.add(w, alpha=1 / gain)
-        y = add_scaled(x, w if k is None else w.add_(k), h, -2, out=w)
-        del k
+        if k is None:
+            w = turn(x)
+            m = w / gain if follows else m
+            y = add_scaled(x, w, h, -2, out=w)
+        else:
+            # Y takes the place of K, or of X − hK if K is to become the momentum.
+            y, m = (add_scaled(x, k, h, -1), k) if follows else (k, m)
+            for xs, ks, ys in _linalg.in_row_blocks(x, k, y):
+                w = turn(ys if follows else add_scaled(xs, ks, h, -1))
+                velocity = torch.add(ks, w, out=ys)
+                if follows and not geometry.of_spans:
+                    ks.add_(w, alpha=1 / gain)
+                add_scaled(xs, velocity, h, -2, out=ys)
+                del w
+        del turn
         self.check(y)
         return y, m
 
-    def turn(
+    def turning(
         self, x: Tensor, k: Tensor | None, a: Tensor, h: float | Tensor
-    ) -> tuple[Tensor, float | Tensor]:
-        """Cayley's W, and the h that it is for."""
-        return turn(x, k, a, h, self.products), h
+    ) -> tuple[Turn, float | Tensor]:
+        """The map to Cayley's W, and the h that it is for."""
+        return turning(x, k, a, h, self.products), h
 
     def mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         """(‖gain·A/2‖² + ‖K‖²)/np. Where it is safe, ‖K‖² = ‖G‖² − ‖XᴴG‖² saves a product."""
@@ -103,7 +112,7 @@ class Fused(Composed):
         y = self.results[0]
         exact, mendable = _linalg.defect_limits(y.dtype, min(y.shape[-2:]))
         if exact < readings[0] <= mendable:
-            self.results[0] = _linalg.repair(y.mT).mT if is_wide(y) else _linalg.repair(y)
+            _linalg.repair_(y.mT if is_wide(y) else y)
         return readings[0] <= mendable
 
     def retract(self, x: Tensor, v: Tensor, size: float | Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _linalg
-from .._cayley import turn
+from .._cayley import Turn, turning
 from .._series import Division
 from .accelerated import FewCalls
 from .composed import Composed
@@ -50,12 +50,12 @@ class Bounded(FewCalls):
         self.moved = size <= (most if operands.scratch is None else operands.scratch)
         _keep_unmoved(self)
 
-    def turn(
+    def turning(
         self, x: Tensor, k: Tensor | None, a: Tensor, h: float | Tensor
-    ) -> tuple[Tensor, float | Tensor]:
+    ) -> tuple[Turn, float | Tensor]:
         square = None if k is None else k.mH @ k
         h = self._shorten(self.products.product(a.mH, a, 1, square), h, self._longest(x) / 2)
-        return turn(x, k, a, h, self.products, square), h
+        return turning(x, k, a, h, self.products, square), h
 
     def retract(self, x: Tensor, v: Tensor, size: float | Tensor) -> Tensor:
         geometry: Any = self.operands.geometry

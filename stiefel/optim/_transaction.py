@@ -8,7 +8,7 @@ from torch import Tensor
 from .._devices import has_double, is_recording
 from .._entries import stored_values
 from .._layout import is_sharded
-from .._step import Bounded, Proposal, propose
+from .._step import Bounded, Proposal, propose, stack
 from .._torch import foreach_norm, has_values
 from ._batch import Batch, States
 from ._overlap import require_separate
@@ -117,7 +117,7 @@ def _settle(proposal: Proposal, readings: list[float]) -> bool:
 def _health(batch: Batch) -> list[Tensor]:
     """The gradient's size, which is finite if the gradient is and not huge; and the residual."""
     if not batch.geometry.linear:
-        return [batch.g.abs().max(), _residuals(batch).max()]
+        return [stack(batch.gs).abs().max(), _residuals(batch).max()]
     size = size_of(list(map(stored_values, batch.gs)))
     return [size] if batch.geometry.unconstrained else [size, _residuals(batch).max()]
 
@@ -156,7 +156,7 @@ def _residuals(batch: Batch) -> Tensor:
     """The largest residual of each parameter."""
     if batch.geometry.linear:
         return torch.stack([batch.geometry.residual(x).max() for x in batch.wholes])
-    return batch.each(batch.geometry.residual(batch.x), torch.amax)
+    return batch.each(batch.geometry.residual(stack(batch.xs)), torch.amax)
 
 
 def _on_manifold(batch: Batch) -> Tensor:

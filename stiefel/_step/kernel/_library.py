@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..._torch import is_intercepted
 from ..plan import Operands
 
 _PLAIN = {Tensor, nn.Parameter}
+_local = threading.local()
 
 
 def _load() -> tuple[Any, int, str]:
@@ -52,8 +54,14 @@ def serves(operands: Operands) -> bool:
     return plain and not is_intercepted()
 
 
-def scratch(operands: Operands, size: int) -> int:
-    """The address of so many bytes. They are kept, since fresh pages can cost more than a step."""
-    if operands.scratch is None or operands.scratch.nbytes != size:
-        operands.scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
-    return operands.scratch.data_ptr()
+def at_least(memory: Tensor | None, size: int) -> Tensor:
+    """The memory if it has so many bytes, and else new memory."""
+    if memory is None or memory.nbytes < size:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return memory
+
+
+def room(size: int) -> Tensor:
+    """Memory for the length of one call. All the steps of a Python thread share it."""
+    _local.room = at_least(getattr(_local, "room", None), size)
+    return _local.room

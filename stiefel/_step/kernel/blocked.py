@@ -43,7 +43,7 @@ class _Packed(Products):
     def __init__(self, operands: Operands) -> None:
         self.native, threads = _library.module, torch.get_num_threads()
         self.setting = _library.level, operands.xs[0].dtype == torch.float32, threads
-        self.scratch = _library.scratch(operands, self.native.packing_bytes(threads))
+        self.room = _library.room(self.native.packing_bytes(threads))
 
     def product(
         self,
@@ -80,7 +80,7 @@ class _Packed(Products):
         result = n.clone(memory_format=torch.contiguous_format)
         sizes = torch.as_tensor(h, dtype=n.dtype, device="cpu").expand(*n.shape[:-2], 1, 1)
         sizes, count = sizes.contiguous(), math.prod(n.shape[:-2])
-        pointers = result.data_ptr(), sizes.data_ptr(), self.scratch
+        pointers = result.data_ptr(), sizes.data_ptr(), self.room.data_ptr()
         self.native.resolve(self.setting, count, n.shape[-1], *pointers)
         return result
 
@@ -109,7 +109,7 @@ class _Packed(Products):
         first = 0 if start is None else start.data_ptr()
         sizes = math.prod(batch), rows, columns, depth
         self.native.multiply(
-            self.setting, sizes, *operands, alpha, first, beta, symmetry, self.scratch
+            self.setting, sizes, *operands, alpha, first, beta, symmetry, self.room.data_ptr()
         )
         return True
 

@@ -14,7 +14,8 @@ from . import _library
 
 # Past these, cache blocking wins. Float32 has a limit for each instruction set.
 _MOST_COLUMNS, _MOST_SINGLE_COLUMNS = 128, (128, 224, 320)
-_MOST_ROWS = 1 << 14  # past this, its padded copies leave the cache
+_MOST_ROWS = 1 << 20  # past this, its sums lose accuracy
+_FEW_ROWS = 1 << 14  # past this, memory counts: it takes no rows that need padding
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.complex64: 2, torch.complex128: 3}
 
 
@@ -30,9 +31,9 @@ class Compiled(Proposal):
             return False
         if plan.direction == "spectral" and x.is_complex():
             return False
-        rows, columns = x.shape[-2:]
+        p, n = sorted(x.shape[-2:])
         most = _MOST_SINGLE_COLUMNS[_library.level] if x.dtype == torch.float32 else _MOST_COLUMNS
-        return min(rows, columns) <= most and max(rows, columns) <= _MOST_ROWS
+        return p <= most and n <= (_FEW_ROWS if p % 16 else _MOST_ROWS)
 
     def propose(self) -> None:
         plan, operands = self.plan, self.operands
@@ -47,12 +48,16 @@ class Compiled(Proposal):
         sizes = (
             *(_library.level, _DTYPES[dtype], torch.get_num_threads(), len(state)),
             *(len(xs), math.prod(batch), rows, columns, plan.direction == "spectral"),
+            plan.nesterov,
         )
-        scratch = _library.scratch(operands, _library.module.scratch_bytes(sizes))
-        self._job = sizes, array("Q", pointers).tobytes(), scratch
+        self._scratch = _library.at_least(operands.scratch, _library.module.scratch_bytes(sizes))
+        if min(rows, columns) <= _MOST_COLUMNS and max(rows, columns) <= _FEW_ROWS:
+            operands.scratch = self._scratch  # fresh pages can cost more than so small a step
+        room = _library.room(_library.module.room_bytes(sizes))
+        self._job = sizes, array("Q", pointers).tobytes(), self._scratch.data_ptr(), room.data_ptr()
         gain = operands.geometry.skew_gain if plan.direction == "gradient" else 1.0  # type: ignore[attr-defined]
         numbers = (
-            *(plan.size, plan.keep, plan.add, plan.nesterov, plan.beta2, plan.root_bias, plan.eps),
+            *(plan.size, plan.keep, plan.add, plan.beta2, plan.root_bias, plan.eps),
             *(gain, plan.maximize, *defect_limits(dtype, min(rows, columns))),
         )
         self._trusted: bool = _library.module.propose(*self._job, numbers)

@@ -36,7 +36,7 @@ struct Job {
   bool single, complex;
   long tensors, each;    // the number of parameters, and of matrices in each
   const char* pointers;  // to each parameter's x, then to each one's states, then to each one's g
-  uintptr_t scratch;
+  uintptr_t scratch, room;
   Numbers numbers;
 
   uintptr_t pointer(int operand, long tensor) const {
@@ -72,7 +72,7 @@ struct Multiplication {
   int symmetry;
 };
 
-enum class Task { measure, propose, commit };
+enum class Task { measure_scratch, measure_room, propose, commit };
 
 INLINE int lesser(int a, int b) { return a < b ? a : b; }
 
@@ -171,24 +171,25 @@ PyObject* call(PyObject*, PyObject* arguments) {
   Numbers& c = job.numbers;
   int dtype;
   Py_ssize_t bytes = 0;
-  unsigned long long scratch = 0;
-  if (!PyArg_ParseTuple(arguments, "(iiiilliip)|y#K(dddpddddpdd)", &job.level, &dtype, &job.threads,
+  unsigned long long scratch = 0, room = 0;
+  constexpr bool measures = task == Task::measure_scratch || task == Task::measure_room;
+  if (!PyArg_ParseTuple(arguments, "(iiiilliipp)|y#KK(dddddddpdd)", &job.level, &dtype, &job.threads,
                         &job.states, &job.tensors, &job.each, &job.rows, &job.columns, &job.spectral,
-                        &job.pointers, &bytes, &scratch, &c.size, &c.keep, &c.add, &c.nesterov,
+                        &c.nesterov, &job.pointers, &bytes, &scratch, &room, &c.size, &c.keep, &c.add,
                         &c.beta2, &c.root_bias, &c.eps, &c.gain, &c.maximize, &c.exact, &c.mendable))
     return nullptr;
   if (job.level < 0 || job.level >= levels() || job.tensors < 1 || job.each < 1 || job.rows < 1 ||
-      job.columns < 1 || (task != Task::measure && bytes != 8 * job.tensors * (job.states + 2)))
+      job.columns < 1 || (!measures && bytes != 8 * job.tensors * (job.states + 2)))
     return PyErr_Format(PyExc_ValueError, "the kernel was given an inconsistent layout");
   job.single = dtype % 2 == 0;
   job.complex = dtype >= 2;
-  job.scratch = scratch;
+  job.scratch = scratch, job.room = room;
   if (!openmp.parallel) job.threads = 1;
   size_t result;
   Py_BEGIN_ALLOW_THREADS
   result = RUN[job.level](job, task);
   Py_END_ALLOW_THREADS
-  return task == Task::measure ? PyLong_FromSize_t(result) : PyBool_FromLong(result);
+  return measures ? PyLong_FromSize_t(result) : PyBool_FromLong(result);
 }
 
 bool settle(Setting& setting) {
@@ -243,7 +244,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyObject* has_threads(PyObject*, PyObject*) { return PyBool_FromLong(openmp.parallel != nullptr); }
 
 PyMethodDef methods[] = {
-    {"scratch_bytes", call<Task::measure>, METH_VARARGS, nullptr},
+    {"scratch_bytes", call<Task::measure_scratch>, METH_VARARGS, nullptr},
+    {"room_bytes", call<Task::measure_room>, METH_VARARGS, nullptr},
     {"propose", call<Task::propose>, METH_VARARGS, nullptr},
     {"commit", call<Task::commit>, METH_VARARGS, nullptr},
     {"multiply", multiply, METH_VARARGS, nullptr},

@@ -24,7 +24,7 @@ class Step {
   static constexpr int W = M::W, HELD = LANES ? W : 1;
   static constexpr int CHUNK = 128;  // rows at a time: for the cache, and to keep sums short
   static constexpr int SHORT = 64;     // the longest sum whose rounding the guarantee can bear
-  static constexpr int SMALL = 6;    // the p × p matrices of one thread
+  static constexpr int SMALL = 3;    // the p × p sums of one thread
 
   const Job& job;
   const Size<LANES ? P : 0> n;
@@ -32,11 +32,12 @@ class Step {
   const Size<P ? 1 : 0> planes;
   const bool wide;
   const long units, large, small;  // the last two count the vectors of one n × p or p × p matrix
-  const long own;                  // the vectors of one thread: its p × p matrices, two numbers, a chunk
+  const long piece;                // the vectors of a chunk
+  const long own;                  // and of one thread: its sums, two numbers, and one or two chunks
   const int threads;
   const bool split;
-  V* const results;  // for each unit: Y, T, and two second moments
-  V* const spaces;   // for each thread: its own; then X and G; then the room for Muon
+  V* const results;  // for each unit: Y, T, and two second moments. Then a K for each team, if it is aside
+  V* const spaces;   // for each thread: its own. Then for each team: Ω, and the room for Muon
 
  public:
   explicit Step(const Job& job)
@@ -48,16 +49,18 @@ class Step {
         units((job.tensors * job.each + HELD - 1) / HELD),
         large(long(planes) * n * width()),
         small(long(planes) * p * width()),
-        own(SMALL * small + 2 + long(planes) * lesser(n, CHUNK) * width()),
+        piece(long(planes) * lesser(n, CHUNK) * width()),
+        own(SMALL * small + 2 + (n > p ? 2 : 1) * piece),
         threads(units * large * (job.spectral ? 8 * p + 8 : p + 8) * planes < 16000 ? 1 : job.threads),
         split(!P && 2 * units <= threads),
         results((V*)((job.scratch + 63) / 64 * 64)),
-        spaces((V*)(uintptr_t(results) + units * result_size() * BYTES)) {}
+        spaces((V*)((job.room + 63) / 64 * 64)) {}
 
+  // The scratch lasts from `propose` to `commit`. The room is free again when `propose` returns.
   size_t scratch_bytes() const {
-    const long each = 2 * large + (job.spectral ? Spectral<T, LANES>::vectors(p, n > p) : 0);
-    return (units * result_size() + threads * own + (split ? 1 : threads) * each) * BYTES + 64;
+    return (units * result_size() + (is_aside() && n > p ? teams() * large : 0)) * BYTES + 64;
   }
+  size_t room_bytes() const { return (threads * own + teams() * team_size()) * BYTES + 64; }
 
   bool propose() const {
     std::atomic<bool> trusted(true);
@@ -94,9 +97,11 @@ class Step {
   INLINE M square(int thread, int k) const {
     return matrix(spaces + thread * own + k * small, p);
   }
-  INLINE M copy(int thread, int k) const {
-    return matrix(square(threads, 0).data + (2 * thread + k) * large, n);
-  }
+  // A team is the threads that work on one unit.
+  INLINE long teams() const { return split ? 1 : threads; }
+  INLINE long team_size() const { return small + (job.spectral ? Spectral<T, LANES>::vectors(p, n > p) : 0); }
+  // Whether the direction is other than the momentum, which must then be projected on its own.
+  INLINE bool is_aside() const { return job.states && (job.numbers.nesterov || (!P && job.spectral)); }
 
   template <class F>
   void for_units(F f) const {
@@ -122,17 +127,14 @@ class Step {
   bool step(long unit, int thread) const {
     const Numbers& c = job.numbers;
     const bool adam = job.states >= 2, nesterov = c.nesterov && job.states, tall = n > p;
-    const bool spectral = !P && job.spectral;
-    // Whether the direction is other than the momentum, which must then be projected on its own.
-    const bool aside = nesterov || (spectral && job.states);
+    const bool spectral = !P && job.spectral, aside = is_aside();
     const int parts = !P && split ? threads : 1;
     const T sign = c.maximize ? -1 : 1, keep = c.keep, add = job.states ? c.add : 1, gain = c.gain;
 
-    const M x = copy(thread, 0), y = result(unit, 0), t = result(unit, 1);
-    const M g = aside ? copy(thread, 1) : y;  // Y's room is free until the end
-    const M k = aside ? g : t;
+    const M x = result(unit, 0), t = result(unit, 1);  // X becomes Y in place
+    const M k = aside && tall ? matrix(result(units, 0).data + thread * large, n) : t;
     const M b = square(thread, 0), bg = square(thread, 1), kk = square(thread, 2);
-    const M omega = square(thread, 5), spare = square(thread, 4);
+    const M omega = matrix(square(threads, 0).data + thread * team_size(), p);
 
     // Matrix i of the first part collects the sum of a product over all rows.
     constexpr bool one_term = LANES && P;
@@ -147,9 +149,11 @@ class Step {
       for (int part = 1; part < parts; ++part)
         square(thread, i).update([](V u, V v) { return u + v; }, square(thread + part, i));
     };
-    // Each part has two numbers for its share of a norm or a maximum, and room for a chunk.
+    // Each part has two numbers for its share of a norm or a maximum, and room for its chunks.
     auto number = [&](int part, int i) ALWAYS -> Entry& { return *(Entry*)(square(thread + part, SMALL).data + i); };
-    auto chunk = [&](int part, int rows) ALWAYS { return matrix(square(thread + part, SMALL).data + 2, rows); };
+    auto chunk = [&](int part, int rows, int i = 0) ALWAYS {
+      return matrix(square(thread + part, SMALL).data + 2 + i * piece, rows);
+    };
     auto greater = [](Entry u, Entry v) ALWAYS { return v > u ? v : u; };
     auto gather = [&](int i) ALWAYS {
       Entry all = number(0, i);
@@ -171,8 +175,7 @@ class Step {
     for (int part = 0; part < parts; ++part) number(part, 0) = number(part, 1) = Entry{};
     for_rows([&](int from, int to, int part) ALWAYS {
       const M xr = x.slice(from, to), tr = t.slice(from, to);
-      // G is kept only if a later pass needs it.
-      const M gr = aside || (adam && tall) ? g.slice(from, to) : chunk(part, to - from);
+      const M gr = aside && tall ? k.slice(from, to) : chunk(part, to - from);  // a K aside starts as G
       move<true>(xs, xr, from, to);
       move<true>(gs, gr, from, to);
       if (job.states) move<true>(ms, tr, from, to);
@@ -188,12 +191,13 @@ class Step {
 
     Entry size = Entry{} + T(c.size);
     if (adam) {
-      set_skew(spare, bg);
-      const Entry turning = spare.squared_norm() * (gain * gain), whole = gather(0);
+      set_skew(kk, bg);  // whose room is still free
+      const Entry turning = kk.squared_norm() * (gain * gain), whole = gather(0);
       Entry total = tall ? turning + whole - bg.squared_norm() : turning;
       if (tall && !all(total >= T(0.01) * whole)) {  // that difference has too few digits
         for_rows([&](int from, int to, int part) ALWAYS {
-          const M gr = g.slice(from, to);
+          const M gr = chunk(part, to - from);
+          move<true>(gs, gr, from, to);
           gr.set_product(&gr, -1, x.slice(from, to), bg);
           number(part, 1) += gr.squared_norm();
         });
@@ -228,8 +232,7 @@ class Step {
       const auto signal = in_span > noise * T(__builtin_sqrt(n)) || gather(1) > noise;
       const Entry largest = greater(in_span, gather(1));
       if (!all(!signal || (largest > T(1e-14) && largest < T(1e14)))) return false;  // for KᴴK's sake
-      V* const room = copy(split ? 1 : threads, 0).data + thread * Spectral<T, LANES>::vectors(p, tall);
-      Spectral<T, LANES>{room, p, tall, parts}.direction(omega, kk, b, signal ? 1 / largest : Entry{});
+      Spectral<T, LANES>{omega.data + small, p, tall, parts}.direction(omega, kk, b, signal ? 1 / largest : Entry{});
       if (tall) {
         begin(2);
         for_rows([&](int from, int to, int part) ALWAYS {
@@ -249,30 +252,30 @@ class Step {
     else omega.update([=](V w) { return gain * w; });
     // With no pivoting, errors grow as ε(hN)². Near 1 they can pass for a reflection, with no defect.
     if (!all(h * omega.largest() <= T(100))) return false;
-    omega.resolve(h, spare);
+    omega.resolve(h, b);
 
     // Roundings pile up in a long sum of like terms, so E is summed in short runs, and those with
-    // Kahan's compensation. Matrix 3 holds a run, and 4 what the total has lost.
+    // Kahan's compensation. Matrix 0 holds a run, and 1 what the total has lost.
     const M e = kk;
     begin(2);
-    if (n > SHORT) begin(4);
+    if (n > SHORT) begin(1);
     for_rows([&](int from, int to, int part) ALWAYS {
-      const M xr = x.slice(from, to), yr = y.slice(from, to), tr = t.slice(from, to);
+      const M xr = x.slice(from, to), tr = t.slice(from, to), velocity = chunk(part, to - from);
       if (tall) {
-        const M kr = k.slice(from, to), u = chunk(part, to - from);
+        const M kr = k.slice(from, to), u = chunk(part, to - from, 1);
         u.update([=](V, V v, V w) { return v - h * w; }, xr, kr);
-        yr.set_product(&kr, 1, u, omega);
+        velocity.set_product(&kr, 1, u, omega);
         // The velocity K + W, lowered, is the new momentum.
-        if (!aside) tr.update([=](V v, V velocity) { return v + lowering * (velocity - v); }, yr);
+        if (!aside) tr.update([=](V v, V w) { return v + lowering * (w - v); }, velocity);
       } else {
-        yr.set_product(nullptr, 1, xr, omega);
-        if (!aside) tr.update([=](V, V w) { return lowering * w; }, yr);
+        velocity.set_product(nullptr, 1, xr, omega);
+        if (!aside) tr.update([=](V, V w) { return lowering * w; }, velocity);
       }
-      yr.update([=](V velocity, V v) { return v - size * velocity; }, xr);
-      if (n <= SHORT) return sum(2, part, yr, yr, Operation::upper);
-      const M total = square(thread + part, 2), run = square(thread + part, 3), lost = square(thread + part, 4);
+      xr.update([=](V v, V w) { return v - size * w; }, velocity);
+      if (n <= SHORT) return sum(2, part, xr, xr, Operation::upper);
+      const M total = square(thread + part, 2), run = square(thread + part, 0), lost = square(thread + part, 1);
       for (int first = from; first < to; first += SHORT) {
-        const M rows = y.slice(first, lesser(first + SHORT, to));
+        const M rows = x.slice(first, lesser(first + SHORT, to));
         run.set_product(&lost, 1, rows, rows, Operation::upper);
         total.add_upper(run, lost);
       }
@@ -282,10 +285,10 @@ class Step {
     if (within(e, c.exact)) return true;
     if (!within(e, c.mendable)) return false;
     e.mirror();
-    for_rows([&](int from, int to, int) ALWAYS {  // Y ← Y − YE/2
-      const M xr = x.slice(from, to), yr = y.slice(from, to);
-      xr.update([](V, V v) { return v; }, yr);
-      yr.set_product(&xr, -0.5, xr, e);
+    for_rows([&](int from, int to, int part) ALWAYS {  // Y ← Y − YE/2
+      const M yr = x.slice(from, to), old = chunk(part, to - from);
+      old.update([](V, V v) { return v; }, yr);
+      yr.set_product(&old, -0.5, old, e);
     });
     return true;
   }
@@ -428,7 +431,8 @@ template <class T, bool LANES, int P = 0>
 size_t perform(const Job& job, Task task) {
   const Step<T, LANES, P> step(job);
   if (task == Task::commit) return step.commit(), 0;
-  return task == Task::propose ? step.propose() : step.scratch_bytes();
+  if (task == Task::propose) return step.propose();
+  return task == Task::measure_scratch ? step.scratch_bytes() : step.room_bytes();
 }
 
 template <class T>
