@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._precision import full_precision
+from ._conjugates import Conjugates
 from ._many import Scales
 from ._objective import Objective
 from ._space import Parts
@@ -66,25 +67,21 @@ def _solve(scales: Scales, outer: Tensor) -> Tensor:
     residual = local.clean(local.clean(outer))
     # No less than this is curvature: along a symmetry there is about as much as there is gradient.
     flat = 4 * local.grad_norm / scales.size.clamp_max(1) / scales.unit + 4 * eps
-    z = scales.precondition(residual)
-    v, direction, square = torch.zeros_like(z), z, dot(residual, z)
+    cg = Conjugates(scales.hessian, -residual, scales.precondition, local.clean)
     rounding = (8 * eps) ** 2 * dot(outer, scales.precondition(outer)).abs()
-    first, best, least = square, v, square
-    going = (square > rounding) & local.finite
-    for _ in range(20 * z.shape[1] + 100):
+    first, best, least = cg.square, cg.solution.clone(), cg.square
+    going = (cg.square > rounding) & local.finite
+    for _ in range(20 * residual.shape[1] + 100):
         if not going.any():
             break
-        image = scales.hessian(direction)
-        curvature = dot(direction, image)
-        metric = direction if scales.weights is None else direction / scales.weights
-        going = going & (curvature > flat * dot(direction, metric))
-        t = torch.where(going, square / curvature, 0)
-        v, residual = v + t * direction, local.clean(residual - t * image)
-        z = scales.precondition(residual)
-        square, previous = dot(residual, z), square
-        best, least = torch.where(square < least, v, best), torch.minimum(square, least)
-        going = going & (square > eps**1.5 * first + rounding)
-        direction = torch.where(going, z + square / previous * direction, 0)
+        curvature = cg.curvature()
+        metric = cg.direction if scales.weights is None else cg.direction / scales.weights
+        going = going & (curvature > flat * dot(cg.direction, metric))
+        cg.advance(torch.where(going, cg.square / curvature, 0))
+        best = torch.where(cg.square < least, cg.solution, best)
+        least = torch.minimum(cg.square, least)
+        going = going & (cg.square > eps**1.5 * first + rounding)
+        cg.turn(going)
     unsolved = (least > max(1e-8, 1e3 * eps) * first + 100 * rounding).nonzero()[:, 0].tolist()
     if unsolved:
         where = (

@@ -1,8 +1,11 @@
 """Limited-memory BFGS."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from .._step.kernel.solving import Pairs
 from .._vectors import dot
 from ._line_search import search
 from ._loop import Goal, Iterates
@@ -20,28 +23,31 @@ def lbfgs(model: Model, goal: Goal) -> Iterates:
     point = model.evaluate(model.x0)
     yield point
     space = model.space
-    learn = model.objective.precondition is None and space.isotropic
-    x, memory = space.flatten(point.x), None
+    x, memory = space.flatten(point.x), _empty_memory(model, point)
     while True:
-        if memory is None:
+        if not memory.count:
             direction, t = -model.precondition(point, point.covector), None
         else:
-            direction, t = memory.descent(point), 1.0
+            direction, t = memory.descent(point, point.covector), 1.0
             if not space.move_projects:
                 direction = space.tangent(point.x, direction)
         step = search(model, point, direction, t, flatness=0.9)
         if isinstance(step, Status):
-            if memory is None:
+            if not memory.count:
                 return step
-            memory = None
+            memory = _empty_memory(model, point)
             continue
-        y, point = step.point.covector - point.covector, step.point
+        old, point = (x, point.covector), step.point
         yield point
-        old, x = x, space.flatten(point.x)
-        s = x - old
-        if (curvature := dot(s, y)) > 0:
-            memory = memory or _Memory(y, _Diagonal(y) if learn else _Scaled(model))
-            memory.add(point, s, y, curvature)
+        x = space.flatten(point.x)
+        memory.add(point, old, (x, point.covector))
+
+
+def _empty_memory(model: Model, point: Point) -> "_Memory | Pairs":
+    like = point.covector
+    if model.objective.precondition is not None or not model.space.isotropic:
+        return _Memory(like, _Scaled(model))
+    return Pairs(like, _PAIRS) if Pairs.takes(like) else _Memory(like, _Diagonal(like))
 
 
 class _Diagonal:
@@ -97,7 +103,11 @@ class _Memory:
         self.initial = initial
         self.count = 0
 
-    def add(self, point: Point, s: Tensor, y: Tensor, curvature: float) -> None:
+    def add(self, point: Point, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        """The change from one flat point and gradient to that of `point`, if it curves upwards."""
+        s, y = new[0] - old[0], new[1] - old[1]
+        if not (curvature := dot(s, y)) > 0:
+            return
         i = self.count % _PAIRS
         self.count += 1
         s = torch.mul(s, curvature**-0.5, out=self.pairs[i][0])
@@ -107,10 +117,10 @@ class _Memory:
         self.columns[i].copy_(self.eye[i].addmv(self.r_inverse, self.s.mv(y), alpha=-1))
         self.initial.update(point, s, y)
 
-    def descent(self, point: Point) -> Tensor:
+    def descent(self, point: Point, g: Tensor) -> Tensor:
         """−Hg."""
         s_t, y_t, r_inverse_t = self.transposes
-        alpha = self.r_inverse.mv(self.s.mv(point.covector))
-        r = self.initial(point, point.covector.addmv(y_t, alpha, alpha=-1))
+        alpha = self.r_inverse.mv(self.s.mv(g))
+        r = self.initial(point, g.addmv(y_t, alpha, alpha=-1))
         beta = r_inverse_t.mv(alpha.addmv_(self.y, r, alpha=-1))
         return r.addmv_(s_t, beta, beta=-1, alpha=-1)

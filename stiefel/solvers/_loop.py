@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ._model import Model, Point
 from ._outcome import IMPRECISE, Outcome
@@ -15,6 +15,7 @@ _RECALIBRATE = 100  # iterations
 _PATIENCE_AT_FLOOR = 30  # iterations
 # A method is slow if it doesn't halve the gradient in so many iterations. Newton's method is no
 # better if one step takes so many products. Each time that it isn't, both grow by the factor.
+# A window under 30 gives up on L-BFGS before it has learned a diagonal scaling.
 _WINDOW, _PRODUCTS, _GROWTH = 40, 80, 8
 
 
@@ -43,6 +44,15 @@ class Goal:
         return time.perf_counter() >= self.deadline
 
 
+class Look(Protocol):
+    """A search for a lower point than one whose gradient is small: see `SecondLook`."""
+
+    curvature: float
+    found_valley: bool
+
+    def lower(self, point: Point) -> Point | None: ...
+
+
 class Method(NamedTuple):
     name: str
     iterates: Callable[[Any, Goal], Iterates]
@@ -55,7 +65,7 @@ def descend(
     model: Model,
     methods: Sequence[Method],
     goal: Goal,
-    look: Any,
+    look: Look,
     watch: Callable[[Point, int], bool],
 ) -> Outcome:
     """Follow a method's iterates. `watch` sees each with its number, and may ask to stop.
@@ -63,7 +73,8 @@ def descend(
     A second method takes over while the first is slow. Where the gradient has become small, the
     `SecondLook` may still find a lower point, which is then the next iterate.
     """
-    method, iterates = methods[0], methods[0].iterates(model, goal)
+    first, last = methods[0], methods[-1]
+    method, iterates = first, first.iterates(model, goal)
     point = next(iterates)
     monitor = _Monitor(model, point, goal)
 
@@ -76,12 +87,9 @@ def descend(
     while True:
         status = Status.CALLBACK if watch(point, monitor.nit) else monitor.verdict(point, method)
         if status is None:
-            if (
-                len(methods) > 1
-                and not look.found_valley
-                and monitor.should_change(method is methods[0])
-            ):
-                method = methods[method is methods[0]]
+            may_change = first is not last and not look.found_valley
+            if may_change and monitor.should_change(method is first):
+                method = last if method is first else first
                 iterates = begin_again()
             try:
                 point = next(iterates)
@@ -90,7 +98,7 @@ def descend(
         if status is Status.CONVERGED and goal.slack == 1 and (lower := look.lower(monitor.best)):
             if status := monitor.limit():
                 break
-            point, method = lower, methods[-1] if look.found_valley else method
+            point, method = lower, last if look.found_valley else method
             iterates = begin_again()
             monitor.flattest = point
         elif status:
@@ -160,10 +168,8 @@ class _Monitor:
 
     def should_change(self, first_order: bool) -> bool:
         """Whether the other of two methods is likely to do better."""
-        spent, self.products = (
-            self.model.objective.products - self.products,
-            self.model.objective.products,
-        )
+        spent = self.model.objective.products - self.products
+        self.products += spent
         if not first_order:
             if spent <= _PRODUCTS * self.leniency:
                 return False

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._vectors import gaussian
+from ._conjugates import Conjugates
 from ._lanczos import budget, lowest_curvature
 from ._loop import TOLERANCE, Goal
 from ._model import COARSEST, FLAT, has_one_span
@@ -202,16 +203,13 @@ def _corrected(trial: Local, poor: Tensor) -> Local:
     hessian = Local(trial.objective, stack, trial.everyone, trial.rows, graph=True).hessian()
     residual = torch.where(mask, trial.covector, 0)
     size = norm(residual)
-    residual = (residual / size).nan_to_num(0.0)
-    step, direction, square = torch.zeros_like(residual), -residual, dot(residual, residual)
+    cg = Conjugates(lambda v: torch.where(mask, hessian(v), 0), (residual / size).nan_to_num(0.0))
     for _ in range(4):
-        image = torch.where(mask, hessian(direction), 0)
-        curvature = dot(direction, image)
-        t = torch.where((curvature > 0) & (square > 1e-8), square / curvature, 0)
-        step, residual = step + t * direction, residual + t * image
-        square, previous = dot(residual, residual), square
-        direction = torch.where(t > 0, direction * (square / previous) - residual, 0)
-    better = trial.moved(step * size)
+        curvature = cg.curvature()
+        going = (curvature > 0) & (cg.square > 1e-8)
+        cg.advance(torch.where(going, cg.square / curvature, 0))
+        cg.turn(going)
+    better = trial.moved(cg.solution * size)
     return trial.at(choose(better.finite & (better.fun < trial.fun), better.x, trial.x))
 
 
@@ -222,29 +220,23 @@ def _truncated_cg(
     local, clean = scales.local, scales.local.across_symmetry(scales.unit)
     few = _FEW * int(going.sum())
     residual = torch.where(going, local.covector / scales.unit, 0)
-    z = scales.precondition(residual)
-    step, direction, square = torch.zeros_like(z), -z, dot(residual, z)
-    enough, going = square * forcing**2, going & (square > 0)
+    cg = Conjugates(scales.hessian, residual, scales.precondition, clean)
+    enough, going = cg.square * forcing**2, going & (cg.square > 0)
     # Inner products of the step and the direction, in the preconditioner's norm.
-    ss, sd, dd, decrease = 0 * square, 0 * square, square, 0 * square
-    on_boundary = torch.zeros_like(going)
-    for _ in range(2 * z.shape[1]):
+    ss = sd = decrease = 0 * cg.square
+    dd, on_boundary = cg.square, torch.zeros_like(going)
+    for _ in range(2 * residual.shape[1]):
         if going.sum() <= few:  # every product costs as much as for all
             break
-        image = scales.hessian(direction)
-        curvature = dot(direction, image)
-        t = square / curvature
+        curvature = cg.curvature()
+        t = cg.square / curvature
         inside = (curvature > 0) & (ss + t * (2 * sd + t * dd) < radius**2)
         to_boundary = ((sd * sd + dd * (radius**2 - ss).clamp_min(0)).sqrt() - sd) / dd
         t = torch.where(going, torch.where(inside, t, to_boundary), 0)
-        step.addcmul_(direction, t)
-        decrease = decrease + torch.where(going, t * (square - t * curvature / 2), 0)
+        decrease = decrease + torch.where(going, t * (cg.square - t * curvature / 2), 0)
         ss, on_boundary = ss + t * (2 * sd + t * dd), on_boundary | (going & ~inside)
-        residual = clean(residual.addcmul(image, t))
-        z = scales.precondition(residual)
-        square, previous = dot(residual, z), square
-        going = going & inside & (square > enough)
-        beta = torch.where(going, square / previous, 0)
-        sd, dd = beta * (sd + t * dd), torch.where(going, square + beta * beta * dd, 0)
-        direction = torch.where(going, direction * beta - z, 0)
-    return step, decrease * scales.unit, torch.where(on_boundary, radius, ss.sqrt())
+        cg.advance(t)
+        going = going & inside & (cg.square > enough)
+        beta = cg.turn(going)
+        sd, dd = beta * (sd + t * dd), torch.where(going, cg.square + beta * beta * dd, 0)
+    return cg.solution, decrease * scales.unit, torch.where(on_boundary, radius, ss.sqrt())

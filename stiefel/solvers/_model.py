@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -88,16 +89,19 @@ class Model:
             )
         return vector
 
-    def hessian(self, point: Point) -> Linear:
-        """The Riemannian Hessian, as a map from tangent vectors to covectors."""
+    def hessian(self, point: Point, clean: Linear | None = None) -> Linear:
+        """The Riemannian Hessian, as a map from tangent vectors to covectors.
+
+        `clean` projects on the covectors, or on a part of them.
+        """
         space, x = self.space, point.x
-        curvature = space.curvature(x, point.egrad)
+        curvature, project = space.curvature(x, point.egrad), clean or partial(space.cotangent, x)
 
         def apply(v: Tensor) -> Tensor:
             product = self.objective.product(x, point.product, space.split(v))
             if product is None:
-                return self._difference(point, v)
-            return space.cotangent(x, space.flatten(product) + curvature(v))
+                return self._difference(point, v, project)
+            return project(space.flatten(product) + curvature(v))
 
         return apply
 
@@ -120,7 +124,8 @@ class Model:
             projection *= self.measure(point.x, sample) / (norm(sample) or 1.0)
         eps, self.reach = self.objective.eps, math.sqrt(self.objective.eps)
         while True:
-            change = self._difference(point, probe).nan_to_num(0.0, 0.0, 0.0)
+            change = self._difference(point, probe, partial(space.cotangent, point.x))
+            change = change.nan_to_num(0.0, 0.0, 0.0)
             self.curved = self.measure(point.x, change)
             # A large normal part adds to a difference's rounding, and calls for a longer one.
             best = min(math.sqrt(eps * projection / (self.curved or math.inf)), 0.1)
@@ -181,7 +186,7 @@ class Model:
         """The answer, given the best iterate."""
         return point
 
-    def _difference(self, point: Point, v: Tensor) -> Tensor:
+    def _difference(self, point: Point, v: Tensor, project: Linear) -> Tensor:
         """The Hessian's product with `v`, by a forward difference of the gradient."""
         length = norm(v)
         if length == 0:
@@ -189,7 +194,7 @@ class Model:
         reach = self.reach or math.sqrt(self.objective.eps)
         reach *= norm(self.space.flatten(point.x)) or self.size
         ahead = self.move(point, v * (reach / length))
-        return self.space.cotangent(point.x, ahead.covector - point.covector) * (length / reach)
+        return project(ahead.covector - point.covector) * (length / reach)
 
 
 def has_one_span(factors: Sequence[Geometry], x: Parts) -> bool:

@@ -10,19 +10,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._step.kernel.solving import quickened
 from .._vectors import Linear, norm
 from ..manifolds import Grassmann
-from ..manifolds.base import Manifold, geometry_of
+from ..manifolds.base import Geometry, Manifold, geometry_of
 
 Parts = Sequence[Tensor]
-SPANS = geometry_of(Grassmann())
 
 
 class Space:
     """The product of `manifolds`, at points shaped like `parts`."""
 
     def __init__(self, manifolds: Sequence[Manifold], parts: Parts) -> None:
-        self.factors = list(map(geometry_of, manifolds))
+        self.factors = list(map(quickened, map(geometry_of, manifolds), parts))
         self.ambient = all(factor.ambient for factor in self.factors)
         self.isotropic = all(factor.isotropic for factor in self.factors)
         self.move_projects = all(factor.move_projects for factor in self.factors)
@@ -30,17 +30,18 @@ class Space:
         self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in parts]
         self.sizes = [math.prod(shape) for shape in self.shapes]
         self.complex = [x.is_complex() for x in parts]
-        self.plain = self.complex == [False]
+        # One real part is the usual case, and saving its calls is a tenth of a small solve.
+        self.plain, self.like = self.complex == [False], parts[0]
 
     def flatten(self, parts: Parts) -> Tensor:
         if self.plain:
-            return parts[0].reshape(-1)
+            return parts[0].ravel()
         real = [torch.view_as_real(v.resolve_conj()) if v.is_complex() else v for v in parts]
         return torch.cat([v.reshape(-1) for v in real])
 
     def split(self, flat: Tensor) -> Parts:
         if self.plain:
-            return [flat.view(self.shapes[0])]
+            return [flat.view_as(self.like)]
         parts = []
         for v, shape, pairs in zip(flat.split(self.sizes), self.shapes, self.complex, strict=True):
             v = v.view(shape)
@@ -52,10 +53,15 @@ class Space:
         return self.flatten([f.tangent(a, b) for f, a, b in self.each(x, v)])
 
     def cotangent(self, x: Parts, g: Tensor) -> Tensor:
+        if self.plain:
+            return self.factors[0].cotangent(x[0], g.view_as(self.like)).ravel()
         return self.flatten([f.cotangent(a, b) for f, a, b in self.each(x, g)])
 
     def measure(self, x: Parts, g: Parts) -> tuple[Tensor, float]:
         """The covector of the Euclidean gradient `g`, and its norm in the metric."""
+        if self.plain:
+            covector, size = self.factors[0].measure(x[0], g[0])
+            return covector.ravel(), size
         found = [f.measure(a, b) for f, a, b in zip(self.factors, x, g, strict=True)]
         covectors, norms = zip(*found, strict=True)
         return self.flatten(covectors), math.hypot(*norms)
@@ -68,6 +74,8 @@ class Space:
         return self.flatten([b if f.ambient else f.gradient(a, b) for f, a, b in parts])
 
     def move(self, x: Parts, v: Tensor) -> Parts:
+        if self.plain:
+            return [self.factors[0].move(x[0], v.view_as(self.like))]
         return [f.move(a, b) for f, a, b in self.each(x, v)]
 
     def reach(self, x: Parts, v: Tensor) -> float:
@@ -93,11 +101,9 @@ class Space:
 
         Newton's steps would otherwise chase the small curvature of either sign along them.
         """
-        each = zip(self.factors, x, self.split(g), strict=True)
-        spans = [factor.ignores_basis(a, b) for factor, a, b in each]
-        if not any(spans):
+        factors = [reduced(factor, a, b) for factor, a, b in self.each(x, g)]
+        if factors == self.factors:
             return None
-        factors = [SPANS if s else f for s, f in zip(spans, self.factors, strict=True)]
         return lambda v: self.flatten(
             [f.cotangent(a, b) for f, a, b in zip(factors, x, self.split(v), strict=True)]
         )
@@ -105,3 +111,8 @@ class Space:
     def each(self, x: Parts, v: Tensor) -> zip:
         """Each factor, with its parts of a point and of a vector."""
         return zip(self.factors, x, self.split(v), strict=True)
+
+
+def reduced(geometry: Geometry, x: Tensor, g: Tensor) -> Geometry:
+    """Grassmann's geometry in place of one whose bases the gradient `g` doesn't tell apart."""
+    return quickened(geometry_of(Grassmann()), x) if geometry.ignores_basis(x, g) else geometry

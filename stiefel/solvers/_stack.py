@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from .._precision import double
+from .._step.kernel.solving import quickened
 from .._vectors import Linear
 from ..manifolds.base import geometry_of
 from ._model import noise_like
 from ._objective import Objective, Product
-from ._space import SPANS, Parts
+from ._space import Parts, reduced
 from ._unknowns import Unknowns
 
 
@@ -20,7 +21,7 @@ class Stack:
     """A product of manifolds, whose points have one leading dimension for the problems."""
 
     def __init__(self, unknowns: Unknowns, batch_dims: int) -> None:
-        self.factors = list(map(geometry_of, unknowns.manifolds))
+        self.factors = list(map(quickened, map(geometry_of, unknowns.manifolds), unknowns.start))
         self.shape = unknowns.start[0].shape[:batch_dims]
         self.given = [x.shape for x in unknowns.start]
         self.isotropic = all(factor.isotropic for factor in self.factors)
@@ -114,7 +115,7 @@ class Local:
         """As `Space.across_symmetry`, where all the problems share one. Otherwise `clean`."""
         stack = self.stack
         each = zip(stack.factors, self.x, stack.split(self.egrad / unit), strict=True)
-        factors = [SPANS if f.ignores_basis(x, g) else f for f, x, g in each]
+        factors = [reduced(f, x, g) for f, x, g in each]
         return lambda rows: stack.flatten(
             [f.cotangent(x, v) for f, x, v in zip(factors, self.x, stack.split(rows), strict=True)]
         )

@@ -97,7 +97,7 @@ def newton_step(
     model: Model, goal: Goal, point: Point, radius: float, forcing: float, limit: int | None = None
 ) -> _NewtonStep:
     """Steihaug and Toint's solution of the model problem (Conn, Gould and Toint, 2000, 7.5.1)."""
-    hessian, across = model.hessian(point), model.space.across_symmetry(point.x, point.egrad)
+    across = model.space.across_symmetry(point.x, point.egrad)
     clean = across or partial(model.space.cotangent, point.x)
     precondition = partial(model.balanced, point)
     first = dot(point.covector, precondition(point.covector))
@@ -107,7 +107,7 @@ def newton_step(
     # H·g goes with the objective's square and might overflow, so the system is solved for g/unit.
     unit, enough = math.sqrt(first), forcing**2
     directions = conjugate_gradients(
-        hessian if across is None else lambda v: across(hessian(v)),
+        model.hessian(point, clean),
         point.covector / unit,
         lambda residual, square: square <= enough or goal.out_of_time(),
         2 * len(step) if limit is None else min(2 * len(step), limit),

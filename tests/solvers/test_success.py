@@ -1,15 +1,18 @@
 """A success is a minimum, however the problem is shifted, scaled or conditioned."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 from sklearn.datasets import load_breast_cancer, load_wine
 
+import stiefel
 from stiefel import L1, Euclidean, Grassmann, SpecialOrthogonal, Sphere, Stiefel, minimize
 from tests.solvers.cases import smooth
 
@@ -183,3 +186,22 @@ def test_a_huge_weight_only_holds_its_entries_at_zero():
             minimize(lambda x: -(z @ x).square().sum(), x0, penalty=L1(weights), max_iter=500)
         )
         assert ends[-1].success and not ends[-1].x[1].any()
+
+
+def test_hartree_fock_leaves_the_saddle_that_the_core_guess_leads_to():
+    """N₂ at 1.1 Å in the STO-3G basis. PySCF 2.15 computed the integrals and the energy."""
+    with np.load(Path(__file__).parents[1] / "fixtures" / "nitrogen.npz") as file:
+        data = {name: torch.from_numpy(array) for name, array in file.items()}
+    coupling = 2 * data["repulsion"] - data["repulsion"].transpose(1, 2)
+
+    def energy(c):
+        density = c @ c.T
+        repulsion = torch.einsum("ij,ijkl,kl", density, coupling, density)
+        return 2 * (data["core"] * density).sum() + repulsion + data["nuclear"]
+
+    guess = torch.from_numpy(scipy.linalg.eigh(data["core"], data["overlap"])[1][:, :7])
+    manifold = stiefel.GeneralizedStiefel(data["overlap"])
+    assert minimize(energy, guess, manifold, escape_saddles=False).fun > data["energy"] + 0.5
+    result = minimize(energy, guess, manifold)
+    assert result.success
+    assert result.fun == pytest.approx(data["energy"].item(), abs=1e-8)

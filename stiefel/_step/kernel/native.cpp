@@ -72,6 +72,25 @@ struct Multiplication {
   int symmetry;
 };
 
+// A task on each of `count` matrices X, with a vector V at it. The first three project V.
+struct Basis {
+  enum { euclidean, canonical, horizontal, move, residual };
+  Setting setting;
+  int rows, columns, task;
+  long count;
+  unsigned long long x, v, out;
+};
+
+// The last pairs of the `count` so far. With four vectors it adds one, and with two it finds a direction.
+struct Ring {
+  static constexpr int MOST = 32;
+  int level, single, capacity;
+  long length;
+  unsigned long long store;
+  long count;
+  unsigned long long vectors[4];
+};
+
 enum class Task { measure_scratch, measure_room, propose, commit };
 
 INLINE int lesser(int a, int b) { return a < b ? a : b; }
@@ -109,6 +128,8 @@ namespace baseline {
 #include "blocked.inc"
 #include "spectral.inc"
 #include "step.inc"
+#include "bases.inc"
+#include "pairs.inc"
 #undef BYTES
 #undef REGISTERS
 }  // namespace baseline
@@ -131,6 +152,8 @@ namespace avx2 {
 #include "blocked.inc"
 #include "spectral.inc"
 #include "step.inc"
+#include "bases.inc"
+#include "pairs.inc"
 #undef BYTES
 #undef REGISTERS
 }  // namespace avx2
@@ -144,6 +167,8 @@ namespace avx512 {
 #include "blocked.inc"
 #include "spectral.inc"
 #include "step.inc"
+#include "bases.inc"
+#include "pairs.inc"
 }  // namespace avx512
 END_TARGET
 
@@ -164,6 +189,8 @@ int levels() { return 1; }
 size_t (*const RUN[])(const Job&, Task) = EACH_LEVEL(run);
 void (*const MULTIPLY[])(const Multiplication&) = EACH_LEVEL(multiply);
 void (*const RESOLVE[])(const Setting&, long, int, uintptr_t, uintptr_t) = EACH_LEVEL(resolve);
+double (*const ON_BASES[])(const Basis&) = EACH_LEVEL(on_bases);
+bool (*const ON_PAIRS[])(const Ring&) = EACH_LEVEL(on_pairs);
 
 template <Task task>
 PyObject* call(PyObject*, PyObject* arguments) {
@@ -229,6 +256,31 @@ PyObject* resolve(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* on_bases(PyObject*, PyObject* arguments) {
+  Basis job;
+  Setting& s = job.setting;
+  if (!PyArg_ParseTuple(arguments, "ipiKiiilKKK", &s.level, &s.single, &s.threads, &s.scratch, &job.rows,
+                        &job.columns, &job.task, &job.count, &job.x, &job.v, &job.out))
+    return nullptr;
+  if (!settle(s) || job.columns < 1 || job.rows < job.columns || job.task < 0 || job.task > Basis::residual)
+    return PyErr_Format(PyExc_ValueError, "the kernel was given an inconsistent basis");
+  double total;
+  Py_BEGIN_ALLOW_THREADS
+  total = ON_BASES[s.level](job);
+  Py_END_ALLOW_THREADS
+  return PyFloat_FromDouble(total);
+}
+
+PyObject* on_pairs(PyObject*, PyObject* arguments) {
+  Ring r = {};
+  if (!PyArg_ParseTuple(arguments, "ipilKlKK|KK", &r.level, &r.single, &r.capacity, &r.length, &r.store,
+                        &r.count, r.vectors, r.vectors + 1, r.vectors + 2, r.vectors + 3))
+    return nullptr;
+  if (r.level < 0 || r.level >= levels() || r.capacity < 1 || r.capacity > Ring::MOST || r.count < !r.vectors[2])
+    return PyErr_Format(PyExc_ValueError, "the kernel was given inconsistent pairs");
+  return PyBool_FromLong(ON_PAIRS[r.level](r));
+}
+
 PyObject* packing_bytes(PyObject*, PyObject* threads) {
   const size_t count = PyLong_AsSize_t(threads);
   return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(count * PACKING_BYTES + 64);
@@ -250,6 +302,8 @@ PyMethodDef methods[] = {
     {"commit", call<Task::commit>, METH_VARARGS, nullptr},
     {"multiply", multiply, METH_VARARGS, nullptr},
     {"resolve", resolve, METH_VARARGS, nullptr},
+    {"on_bases", on_bases, METH_VARARGS, nullptr},
+    {"on_pairs", on_pairs, METH_VARARGS, nullptr},
     {"packing_bytes", packing_bytes, METH_O, nullptr},
     {"is_amd", is_amd, METH_NOARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
