@@ -90,6 +90,7 @@ def _solve(scales: Scales, outer: Tensor) -> Tensor:
         raise RuntimeError(
             f"the minimum{where} has no derivative for this loss: it can move at no cost, or is a "
             "saddle, in a direction that the loss depends on. Make the loss blind to that, as "
-            "x @ x.mH is for a subspace, or use double precision if the curvature is only small"
+            "x @ x.mH is for a subspace, or use double precision if the curvature is only small. "
+            "A run that has not converged causes this too"
         )
-    return best * (size / scales.unit)
+    return torch.where(size == 0, 0, best * (size / scales.unit))  # also for a problem that failed

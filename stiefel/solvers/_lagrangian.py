@@ -5,7 +5,7 @@ and for an inequality at least zero. λ̃ is the next λ (Nocedal and Wright, 20
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +41,22 @@ class _Condition:
     def estimate(self, values: Tensor) -> Tensor:
         shifted = self.multiplier - self.rho * values
         return shifted if self.equality else shifted.clamp_min(0)
+
+    def violation(self, values: Tensor) -> Tensor:
+        return values.abs() if self.equality else (-values).clamp_min(0)
+
+    def follow(self, values: Tensor, spread: Tensor) -> bool:
+        """Rescale the values whose spread has changed tenfold, and say whether there were any.
+
+        Too large a ρ would hide the objective below the penalty's rounding, and too small a one
+        leaves a violation. A spread may rightly vanish with its violation, as that of x² = 0 does.
+        """
+        steeper = spread > 10 * self.spread
+        flatter = (spread < self.spread / 10) & (self.violation(values) > _SHIFT * spread)
+        spread = torch.where(steeper | flatter, spread, self.spread)
+        self.rho, self.spread = self.rho * (self.spread / spread) ** 2, spread
+        self.multiplier = self.multiplier.masked_fill(steeper, 0)
+        return bool((steeper | flatter).any())
 
 
 class Augmented(Objective):
@@ -83,8 +99,12 @@ class Augmented(Objective):
 
     def _values(self, condition: _Condition, x: Any) -> Tensor:
         values, like = condition.fun(x), self.unknowns.start[0]
+        if isinstance(values, list | tuple) and any(isinstance(v, Tensor) for v in values):
+            values = torch.cat([torch.as_tensor(v, device=like.device).ravel() for v in values])
         values = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-        if values.is_complex() or values.dtype == torch.bool or not values.numel():
+        if not values.numel():
+            raise ValueError(f"{condition.name} gives no values: leave it out")
+        if values.is_complex() or values.dtype == torch.bool:
             raise TypeError(
                 f"{condition.name} must give real numbers: c(x) for c(x) = 0 or c(x) ≥ 0"
             )
@@ -150,7 +170,7 @@ def satisfy(
     _set_scales(objective, model)
     objective.weighted = True
     allowed, left = 1e-10 if objective.eps < 1e-10 else 1e-5, goal.max_iter
-    error, growth = 1.0, 1.0
+    error, growth, settled = 1.0, 1.0, False
     for _ in range(_ROUNDS):
         # Early rounds need only be as exact as their multipliers are.
         slack = max(1.0, min(1e6, 1e-2 * error / allowed)) if error > 100 * allowed else 1.0
@@ -164,15 +184,18 @@ def satisfy(
             spread = spread.clamp(1e-3 * condition.spread, condition.spread)
             change = ((estimate - condition.multiplier).abs() / condition.rho / spread).max().item()
             error, condition.multiplier = max(error, change), estimate
-        settled = error <= allowed and slack == 1
-        if settled or end.status not in (Status.CONVERGED, Status.STALLED) or growth > 1e8:
+        if end.status not in (Status.CONVERGED, Status.STALLED):
             break
-        if error > max(0.2 * previous, allowed):
+        rescaled = any(list(map(_Condition.follow, conditions, values, spreads)))
+        settled = error <= allowed and slack == 1 and not rescaled
+        if settled or growth > 1e8:
+            break
+        if error > max(0.2 * previous, allowed) and not rescaled:
             growth *= 4
             for condition in conditions:
                 condition.rho = 4 * condition.rho
     pairs = zip(conditions, values, strict=True)
-    violation = max((c.abs() if k.equality else (-c).clamp_min(0)).max().item() for k, c in pairs)
+    violation = max(condition.violation(found).max().item() for condition, found in pairs)
     if not settled and end.status in (Status.CONVERGED, Status.STALLED):
         note = (
             f"the constraints are not met: the largest violation is {violation:.1e}. They may "
@@ -192,6 +215,12 @@ def satisfy(
 def _set_scales(objective: Augmented, model: Model) -> None:
     """Choose each ρ so that a violation of a value's own size outweighs the objective."""
     x, space = model.x0, model.space
+    for condition, values in zip(objective.conditions, objective.values(x), strict=True):
+        if not values.isfinite().all():
+            raise ValueError(
+                f"{condition.name} is NaN or infinite at the start: leave out a bound that is "
+                "infinite, or start elsewhere"
+            )
     grads = objective.evaluate(x)[1]
     shifted = _shifted(space, x, 0)
     change = space.flatten(objective.evaluate(shifted)[1]) - space.flatten(grads)
@@ -204,13 +233,22 @@ def _set_scales(objective: Augmented, model: Model) -> None:
 
 
 def _spreads(objective: Augmented, space: Space, x: Parts) -> list[Tensor]:
-    """How much each value changes as a part of `x` changes by its own norm, or 1 if by nothing."""
-    here, found = objective.values(x), []
-    samples = [objective.values(_shifted(space, x, seed)) for seed in range(4)]
-    for start, *ends in zip(here, *samples, strict=True):
-        change = (torch.stack(ends) - start).nan_to_num(0.0, 0.0, 0.0).abs().amax(0)
-        found.append(torch.where(change > 0, change / _SHIFT, 1))
-    return found
+    """How much each value changes as a part of `x` changes by its own norm, or 1 if by nothing.
+
+    That goes by its slope. Where it is flat, it goes by a long move, up to the value's own size.
+    """
+    here, flat = objective.values(x), space.flatten(x)
+    near = [_shifted(space, x, seed) for seed in range(4)]
+    steps = [space.tangent(x, space.flatten(point) - flat) for point in near]
+    far = [space.move(x, v * ((norm(flat) or 1.0) / (norm(v) or 1.0))) for v in steps]
+
+    def changes(points: list[Parts]) -> Iterator[Tensor]:
+        for start, *ends in zip(here, *map(objective.values, points), strict=True):
+            yield (torch.stack(ends) - start).nan_to_num(0.0, 0.0, 0.0).abs().amax(0)
+
+    each = zip(here, changes(near), changes(far), strict=True)
+    found = [torch.maximum(short / _SHIFT, long.fmin(value.abs())) for value, short, long in each]
+    return [torch.where(spread > 0, spread, 1) for spread in found]
 
 
 def _shifted(space: Space, x: Parts, seed: int) -> Parts:

@@ -213,3 +213,17 @@ def test_registrations_far_from_the_origin():
     result = minimize(fun, x0, (SpecialOrthogonal(), Euclidean()), batch_dims=1, max_iter=100)
     assert result.success.all()
     torch.testing.assert_close(result.fun, fun(*kabsch(p, q)), rtol=1e-4, atol=0)
+
+
+def test_a_failed_problem_that_the_loss_leaves_out_spoils_no_gradient():
+    w, c = torch.randn(5, 2).double().requires_grad_(), torch.randn(4, 5, 2).double()
+    c[1] = torch.nan
+    x0 = Stiefel().random(4, 5, 2, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="not converged"):
+        result = minimize(
+            lambda x: -((c + w) * x).sum((1, 2)), x0, batch_dims=1, differentiable=True
+        )
+    u, _, vh = torch.linalg.svd(c[[0, 2, 3]] + w, full_matrices=False)
+    (found,) = torch.autograd.grad(result.x[result.success].sum(), w, retain_graph=True)
+    torch.testing.assert_close(found, torch.autograd.grad((u @ vh).sum(), w)[0])
+    assert torch.autograd.grad(result.x.sum(), w)[0].isnan().all()

@@ -95,3 +95,48 @@ def test_parts_and_values_in_different_units(dtype, unit):
         lambda x, t: x[1] + (t / unit - 1).square().sum(), x0, manifolds, constraints=above
     )
     assert result.success and result.fun == pytest.approx(0.9, abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("start", [(0, 0.1, 1), (1e-3, -1, 1), (1e-2, 0.1, 1), (1e-5, 1, 0.1)])
+def test_a_constraint_that_is_flat_at_the_start(dtype, start):
+    x0, wanted = torch.tensor(start, dtype=dtype), pytest.approx([0.5, 0.75**0.5, 0], abs=1e-3)
+    below = {"type": "ineq", "fun": lambda x: 0.0625 - x[0] ** 4}
+    result = minimize(lambda x: -x[0] - x[1], x0, Sphere(), constraints=below)
+    assert result.success and result.x.tolist() == wanted
+    assert result.multipliers[0].item() == pytest.approx(2 - 2 / 3**0.5, rel=1e-2)
+
+
+def test_a_violation_that_is_flat_at_the_start_is_met_or_reported():
+    def solve(power, **options):
+        above = {"type": "ineq", "fun": lambda x: x[0] ** power - 0.5**power}
+        x0 = torch.tensor([1e-5, 1, 0.1], **DOUBLE)
+        return minimize(lambda x: x[0] ** 2 - x[1], x0, Sphere(), constraints=above, **options)
+
+    # With x⁴, x = 0 is a minimum of the augmented objective for every penalty.
+    assert "restarts" in solve(4).message and not solve(4).success
+    for result in (solve(2), solve(4, restarts=3, generator=0)):
+        assert result.success
+        assert result.x.abs().tolist() == pytest.approx([0.5, 0.75**0.5, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("rate", [10, 20, 30])
+def test_a_constraint_that_is_steep_at_the_start(rate):
+    steep = {"type": "ineq", "fun": lambda x: 1 - torch.exp(rate * x[0])}
+    x0 = torch.tensor([1, 0.1, 0.1], **DOUBLE)
+    result = minimize(lambda x: -x[0] - x[1], x0, Sphere(), constraints=steep)
+    assert result.success and result.x.tolist() == pytest.approx([0, 1, 0], abs=1e-6)
+
+
+def test_a_list_of_values_and_values_that_are_refused():
+    def solve(fun):
+        constraint = {"type": "ineq", "fun": fun}
+        return minimize(
+            torch.sum, torch.tensor([1.0, 1, -1]).double(), Sphere(), constraints=constraint
+        )
+
+    assert solve(lambda x: [x[0], x[1]]).x.tolist() == pytest.approx([0, 0, -1], abs=1e-6)
+    with pytest.raises(ValueError, match=r"constraints\[0\] is NaN or infinite"):
+        solve(lambda x: x + torch.inf)
+    with pytest.raises(ValueError, match="gives no values"):
+        solve(lambda x: x[:0])
