@@ -99,3 +99,8 @@ def _same(a: Tensor, b: Tensor) -> bool:
         return False
     shared = a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
     return shared or (a.is_cpu and torch.equal(a, b))
+
+
+def dense(t: Tensor) -> Tensor:
+    """`to_dense`, which `torch.vmap` would loop over even for a dense tensor."""
+    return t if t.layout == torch.strided else t.to_dense()

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ._devices import is_accelerated, off_mps
 from ._precision import double, widen
-from ._torch import is_intercepted, is_transformed
+from ._torch import is_intercepted, is_transformed, untransformed
 
 _Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
@@ -50,7 +50,8 @@ def shift_(a: Tensor, value: float) -> Tensor:
 @cache
 @torch.inference_mode(False)
 def _identity(p: int, dtype: torch.dtype) -> Tensor:
-    return torch.eye(p, dtype=dtype, device="cpu")
+    with untransformed():
+        return torch.eye(p, dtype=dtype, device="cpu")
 
 
 def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
@@ -260,14 +261,6 @@ def cholesky_qr(z: Tensor, image: Tensor | None = None) -> Tensor:
     return torch.linalg.solve_triangular(r, z, upper=True, left=False)
 
 
-@off_mps
-def nearest(z: Tensor) -> Tensor:
-    """The polar factor UVᴴ of any Z = UΣVᴴ. On CUDA, torch's SVD waits for the device."""
-    u, _, vh = torch.linalg.svd(z, full_matrices=False)
-    y = u @ vh
-    return repair(y)
-
-
 def polar(x: Tensor, v: Tensor, longest: float = 0.5) -> Tensor:
     """The polar factor of Z = X + V from products alone, for ‖V‖₂ up to about `longest`."""
     z, short = x + v, longest <= 0.5
@@ -284,7 +277,7 @@ def geodesic(x: Tensor, v: Tensor, euclidean: bool, stable: bool = False) -> Ten
 
     It is exact for ‖V‖₂ up to 4, or if `stable` for the longest step that `in_double` lets through.
     """
-    a, exp = skew(x.mH @ v), partial(_expm, squarings=48 if stable else 6)
+    a, exp = skew(x.mH @ v), partial(expm, squarings=48 if stable else 6)
     if not euclidean:
         return _rotate(x, v, a, exp, stable)
     return _rotate(x, v, 2 * a, exp, stable) @ exp(-a)
@@ -397,9 +390,10 @@ def _rotate(
     return add_product(x @ top, q, bottom)
 
 
-def _expm(s: Tensor, squarings: int) -> Tensor:
-    """exp(S) by a fixed number of squarings: `torch.matrix_exp` reads S's norm from the device.
+def expm(s: Tensor, squarings: int) -> Tensor:
+    """exp(S) by a fixed number of squarings, exact for ‖S‖₂ up to 2^(squarings − 6).
 
+    `torch.matrix_exp` reads S's norm from the device, and is off by 1e-11 at a norm of 0.05.
     Squaring F = exp(S) − I loses nothing when S was scaled down further than it needed. The
     series stops at an odd power, so its error is Hermitian and shows as a defect.
     """

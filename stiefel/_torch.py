@@ -16,6 +16,7 @@ DispatchMode = TorchDispatchMode
 Convolution = nn.modules.conv._ConvNd
 
 autocast_disabled = torch._C._DisableAutocast
+untransformed = torch._C._DisableFuncTorch  # for making tensors that outlive a torch.func call
 is_autocast_enabled = torch._C._is_any_autocast_enabled
 never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 
@@ -99,6 +100,16 @@ def is_intercepted() -> bool:
 def is_transformed() -> bool:
     """Whether `torch.vmap` or another transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_forward_mode() -> bool:
+    """Whether tensors may be dual numbers."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_forward_mode_nested() -> bool:
+    """Whether one `torch.func.jvp` is running inside another."""
+    return torch._functorch.eager_transforms.JVP_NESTING > 1
 
 
 def hooked_on_demand(func: Callable[..., Any]) -> Callable[..., Any]:

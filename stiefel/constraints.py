@@ -20,7 +20,7 @@ from ._names import matching
 from ._precision import full_precision, widen, working
 from ._torch import Convolution, has_values, own_parameters
 from .manifolds import Euclidean, Manifold, SparseSupport, Stiefel
-from .manifolds.stiefel import OrthonormalGeometry
+from .manifolds._orthonormal import OrthonormalGeometry
 
 __all__ = ["constrain", "param_groups", "project_", "residuals", "unconstrain"]
 

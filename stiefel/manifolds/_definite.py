@@ -1,10 +1,12 @@
 """The positive definite matrix B of a generalized Stiefel manifold."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._derivatives import with_pullback
 from .._precision import double, widen
 from .._torch import coo_indices, coo_values
 from .._vectors import conjugate_gradients, dot, gaussian
@@ -26,7 +28,9 @@ class Definite:
 
     def times(self, x: Tensor) -> Tensor:
         """BX."""
-        return mm(self.b, x) if self.sparse else self.b @ x
+        if not self.sparse:
+            return self.b @ x
+        return with_pullback(partial(mm, self.b), lambda g, *_: [self.times(g)], x)
 
     def whiten(self, x: Tensor) -> Tensor:
         """LᴴX, which takes M-orthonormal columns to orthonormal ones."""

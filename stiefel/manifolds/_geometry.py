@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._angles import length
+from .._derivatives import require
 from .._devices import require_dtype
 from .._linalg import matrix_sign
-from .._precision import full_precision, widen
+from .._roots import root
 from .._vectors import Linear, dot, gaussian, norm
+from ._mean import karcher
 
 # The methods that compute what a public one does, by a quicker way that is right for one geometry.
 _SHORTCUTS = {
     "project": ("polish",),
     "tangent": ("cotangent", "measure", "move", "bending", "linearize"),
     "gradient": ("measure",),
-    "inner": ("measure",),
+    "inner": ("measure", "squared_distance"),
     "retract": ("move",),
     "equations": ("linearize",),
+    "exp": ("mean",),
+    "log": ("squared_distance", "mean"),
 }
 
 
@@ -62,10 +66,14 @@ class Geometry:
     tangent: Callable[..., Tensor]
     retract: Callable[..., Tensor]
     equations: Callable[..., Tensor]
+    exp: Callable[..., Tensor]
+    log: Callable[..., Tensor]
 
     def __init__(self, manifold: Any) -> None:
         self.manifold, self.name = manifold, type(manifold).__name__
         self.overridden: set[str] = set()
+        if type(self) is Geometry:
+            self.exp, self.log = manifold.exp, manifold.log  # which say if they are missing
 
     def override(self, name: str) -> None:
         """Use the manifold's own public method `name` from now on."""
@@ -87,27 +95,6 @@ class Geometry:
                 f"{name} is a sparse tensor, and {self.name} holds dense ones: use "
                 "manifold=stiefel.SparseSupport() to train its stored entries, or .to_dense()"
             )
-
-    def checked(self, name: str, x: Tensor, *vectors: Tensor) -> Tensor:
-        """The class's own method `name` on a user's tensors, in at least single precision."""
-        method = getattr(type(self), name)
-        if self.linear:  # nothing is rounded, and sparse tensors stay sparse
-            return method(self, x, *vectors)
-        self.check(x, "x")
-        if name == "project" and not x.is_meta and not x.isfinite().all():
-            raise ValueError("can't project a tensor with NaN or infinite entries: initialise it")
-        for v in vectors:
-            if v.shape[-min(x.ndim, 2) :] != x.shape[-2:]:
-                raise ValueError(
-                    f"{name} got shapes {tuple(x.shape)} and {tuple(v.shape)}: "
-                    "a vector has the shape of its point"
-                )
-        with full_precision() if self.multiplies else nullcontext():
-            y = method(self, widen(x), *(widen(v.to_dense()) for v in vectors))
-        if name in ("residual", "equations"):
-            return y
-        dtype = vectors[0].dtype.to_real() if name == "inner" else x.dtype
-        return y.to(dtype).resolve_conj().contiguous()
 
     def tolerance(self, dtype: torch.dtype) -> float:
         """The largest residual that counts as rounding, also in a weight saved with few digits."""
@@ -160,6 +147,55 @@ class Geometry:
 
     def weingarten(self, x: Tensor, v: Tensor, normal: Tensor) -> Tensor:
         return self.cotangent(x, self.bending(x, normal)(v))
+
+    def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        """A user's point, less its rounding. Raises if it is none. It was stored in `dtype`."""
+        self.require_near(self.residual(x.detach()), name, dtype)
+        return x
+
+    def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        """`admit` for a stack of points."""
+        if self.manifold.supports_batches and points.ndim > 2:
+            return self.admit(points, "points", dtype)
+        self.require_near(torch.stack(list(map(self.residual, points.detach()))), "points", dtype)
+        return points
+
+    def require_near(self, residual: Tensor, name: str, dtype: torch.dtype) -> None:
+        require(
+            residual <= self.tolerance(dtype),
+            lambda item: f"{name}{item} is not on {self.name}: pass manifold.project({name})",
+        )
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        v = self.log(x, y)
+        return self.inner(x.expand_as(v), v, v)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        return length(self.squared_distance(x, y))
+
+    def geodesic(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        v = self.log(x, y) * t
+        return self.exp(x.expand_as(v), v)
+
+    def mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        """For weights that sum to one. Here it asks for one logarithm at a time."""
+
+        def descent(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:
+            return (torch.stack([self.log(m, x) for x in points]) * weights).sum(0)
+
+        def solve(stack: Tensor, weights: Tensor) -> Tensor:
+            if stack.ndim > points.ndim:  # under `torch.vmap`
+                return torch.stack(list(map(solve, stack, weights)))
+            start = stack[weights.flatten(1).sum(1).argmax()].clone()
+            return karcher(lambda m: descent(m, stack, weights), self.exp, start)
+
+        def equation(m: Tensor, stack: Tensor, weights: Tensor) -> Tensor:
+            if stack.ndim > points.ndim:
+                return torch.stack(list(map(equation, m, stack, weights)))
+            point = self.project(m)
+            return descent(point, stack, weights) + point - m
+
+        return root(solve, equation, points, weights, batched=False)
 
     def polish(self, x: Tensor) -> Tensor:
         """`project` for a point that is off only by rounding."""

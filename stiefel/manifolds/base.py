@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ._arrays import takes_arrays
+from ._checks import at_point, between, over_points
 from ._geometry import Geometry, ambient_inner
 
 
@@ -18,7 +20,8 @@ class Manifold(ABC):
     A subclass implements `project`, `residual`, `tangent` and `retract`, and then works with every
     optimizer and solver. The other methods assume the metric of the ambient space: for another
     one, override `inner` and `gradient` together. `stiefel.testing.check_manifold` tests all this.
-    `supports_batches`, `saved_options`, `weingarten` and `equations` are optional.
+    `supports_batches`, `saved_options`, `weingarten` and `equations` are optional. So are `exp` and
+    `log`, from which `dist`, `geodesic` and `mean` follow.
     """
 
     _geometry_class: ClassVar[type[Geometry]] = Geometry
@@ -51,29 +54,56 @@ class Manifold(ABC):
         """A random point, uniform where the manifold has a uniform distribution."""
         return self.project(geometry_of(self).noise(shape, dtype, device, generator))
 
+    @takes_arrays
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         """The Riemannian gradient at `x` of a function whose Euclidean gradient is `egrad`."""
         return self.tangent(x, egrad)
 
+    @takes_arrays
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """The inner product of two tangent vectors at `x`: one real value a matrix."""
         return ambient_inner(u, v)
 
+    @takes_arrays
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`v`, a tangent vector at `x`, carried to the tangent space at `y`."""
         return self.tangent(y, v)
 
+    @takes_arrays
     def weingarten(self, x: Tensor, v: Tensor, normal: Tensor) -> Tensor:
         """The derivative of `tangent(x, normal)` as `x` moves along `v`, for a fixed normal vector.
 
         It is the Hessian's term from the manifold's curvature, and by default a finite difference.
         Where `tangent` is oblique, its adjoint takes its place.
         """
-        return geometry_of(self).checked("weingarten", x, v, normal)
+        return at_point(geometry_of(self), "weingarten", x, v, normal)
 
     def equations(self, x: Tensor) -> Tensor:
         """A smooth function that is zero exactly on the manifold. Penalties need it."""
         raise NotImplementedError(f"{self!r} does not state its equations")
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        """The end of the geodesic that leaves `x` with velocity `v`, after a unit of time."""
+        raise NotImplementedError(f"{self!r} has no exp: define it, or use retract")
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The tangent vector at `x` whose `exp` is `y`."""
+        raise NotImplementedError(f"{self!r} has no log: define it, and exp")
+
+    @takes_arrays
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        """The length of `log(x, y)` in the manifold's metric: one value a matrix."""
+        return between(geometry_of(self), "dist", x, y)
+
+    @takes_arrays
+    def geodesic(self, x: Tensor, y: Tensor, t: float | Tensor) -> Tensor:
+        """The point a share `t` of the way from `x` to `y`. `t` broadcasts against the batch."""
+        return between(geometry_of(self), "geodesic", x, y, t)
+
+    @takes_arrays
+    def mean(self, points: Tensor, weights: Tensor | Sequence[float] | None = None) -> Tensor:
+        """The point with the least weighted sum of squared distances, over the first dimension."""
+        return over_points(geometry_of(self), points, weights)
 
     def saved_options(self) -> dict[str, Any]:
         """The constructor's arguments as JSON data, which an optimizer's state records."""
@@ -89,32 +119,51 @@ class BuiltIn(Manifold):
 
     supports_batches = True
 
+    @takes_arrays
     def project(self, x: Tensor) -> Tensor:
-        return geometry_of(self).checked("project", x)
+        return at_point(geometry_of(self), "project", x)
 
+    @takes_arrays
     def residual(self, x: Tensor) -> Tensor:
-        return geometry_of(self).checked("residual", x)
+        return at_point(geometry_of(self), "residual", x)
 
+    @takes_arrays
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
-        return geometry_of(self).checked("tangent", x, v)
+        return at_point(geometry_of(self), "tangent", x, v)
 
+    @takes_arrays
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
-        return geometry_of(self).checked("retract", x, v)
+        return at_point(geometry_of(self), "retract", x, v)
 
+    @takes_arrays
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return geometry_of(self).checked("gradient", x, egrad)
+        return at_point(geometry_of(self), "gradient", x, egrad)
 
+    @takes_arrays
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return geometry_of(self).checked("inner", x, u, v)
+        return at_point(geometry_of(self), "inner", x, u, v)
 
+    @takes_arrays
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return geometry_of(self).checked("transport", x, y, v)
+        return at_point(geometry_of(self), "transport", x, y, v)
 
+    @takes_arrays
     def equations(self, x: Tensor) -> Tensor:
-        return geometry_of(self).checked("equations", x)
+        return at_point(geometry_of(self), "equations", x)
+
+    @takes_arrays
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return between(geometry_of(self), "exp", x, v)
+
+    @takes_arrays
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return between(geometry_of(self), "log", x, y)
 
 
-_METHODS = "project residual tangent retract gradient inner transport weingarten equations".split()  # noqa: SIM905
+_METHODS = (
+    *("project", "residual", "tangent", "retract", "gradient", "inner", "transport"),
+    *("weingarten", "equations", "exp", "log"),
+)
 
 
 def geometry_of(manifold: Manifold) -> Geometry:

@@ -28,6 +28,21 @@ class EuclideanGeometry(Geometry):
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         return x + v
 
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.retract(x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.tangent(x, y - x)
+
+    def mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        return (points * weights).sum(0)
+
+    def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        return x
+
+    def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        return points
+
     def bending(self, x: Tensor, g: Tensor) -> Linear:
         return torch.zeros_like
 

@@ -9,10 +9,16 @@ from torch import Tensor
 
 from .. import _linalg
 from .._linalg import add_product, is_wide, on_tall, skew, sym
+from .._polar import nearest
+from .._torch import untransformed
+from ._checks import at_point
 from ._definite import Definite, validated
+from ._geodesics import Geodesics
 from ._geometry import ambient_inner
+from ._orthonormal import OrthonormalGeometry
 from .base import BuiltIn, geometry_of
-from .stiefel import OrthonormalGeometry
+
+_WHITE = Geodesics(euclidean=True)
 
 
 class GeneralizedGeometry(OrthonormalGeometry):
@@ -34,7 +40,7 @@ class GeneralizedGeometry(OrthonormalGeometry):
         """B in the dtype of `like` and on its device."""
         copies, key = vars(self.manifold)["_copies"], (like.dtype, like.device)
         if key not in copies:
-            with torch.inference_mode(False):  # the copy outlives its first use
+            with torch.inference_mode(False), untransformed():  # the copy outlives its first use
                 copies[key] = Definite(self.manifold.B, *key)
         return copies[key]
 
@@ -72,7 +78,7 @@ class GeneralizedGeometry(OrthonormalGeometry):
     def project(self, x: Tensor) -> Tensor:
         """X(XᴴBX)^(−1/2), the nearest point in the norm of B."""
         q = self.orthonormalize(x)
-        return q @ _linalg.nearest(self.times(q).mH @ x)
+        return q @ nearest(self.times(q).mH @ x)
 
     @on_tall
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
@@ -103,6 +109,36 @@ class GeneralizedGeometry(OrthonormalGeometry):
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return ambient_inner(u, self.lower(x, v))
+
+    def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        x, residual = _WHITE.admit(self.whiten(x), proper=False)
+        self.require_near(residual, name, dtype)
+        return self.color(x)
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.color(_WHITE.exp(self.whiten(x), self.whiten(v)))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.color(_WHITE.log(self.whiten(x), self.whiten(y)))
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return _WHITE.squared_distance(self.whiten(x), self.whiten(y))
+
+    def mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        return self.color(_WHITE.mean(self.whiten(points), weights))
+
+    @on_tall
+    def whiten(self, x: Tensor) -> Tensor:
+        """The isometry to Stiefel's manifold in the Euclidean metric, which a dense B has."""
+        if self.manifold.B.is_sparse:
+            raise NotImplementedError(
+                "with a sparse B, the metric's geodesics are not known: pass B.to_dense()"
+            )
+        return self.matrix(x).whiten(x)
+
+    @on_tall
+    def color(self, x: Tensor) -> Tensor:
+        return self.matrix(x).color(x)
 
     def mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         """Measured in the metric, so that Adam's steps don't depend on the units of B."""
@@ -154,4 +190,4 @@ class GeneralizedStiefel(BuiltIn):
         """A random point, uniform if B is dense. It has B's dtype and device unless told."""
         geometry = geometry_of(self)
         noise = geometry.noise(shape, dtype or self.B.dtype, device or self.B.device, generator)
-        return geometry.checked("from_noise", noise)
+        return at_point(geometry, "from_noise", noise)

@@ -1,13 +1,14 @@
 """Subspaces, each held as an orthonormal basis."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 
 from .._linalg import add_mix, mix, overlap
 from .._vectors import Linear
+from ._geodesics import Geodesics, SubspaceGeodesics
 from .stiefel import Stiefel, StiefelGeometry
 
 
@@ -15,6 +16,10 @@ class GrassmannGeometry(StiefelGeometry):
     """Stiefel's points and retractions, with only the horizontal vectors: XᴴV = 0."""
 
     of_spans, move_projects = True, False
+
+    @cached_property
+    def geodesics(self) -> Geodesics:
+        return SubspaceGeodesics(euclidean=True)
 
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         """V − XXᴴV."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._entries import canonical, values_on, with_values
+from .._entries import canonical, dense, values_on, with_values
+from .._torch import untransformed
 from ._geometry import ambient_inner, matrix_dims
 from .base import BuiltIn
 from .euclidean import EuclideanGeometry
@@ -38,10 +39,6 @@ class SupportGeometry(EuclideanGeometry):
                 "give the mask the tensor's shape"
             )
 
-    def checked(self, name: str, x: Tensor, *vectors: Tensor) -> Tensor:
-        self.check(x, "x")
-        return super().checked(name, x, *vectors)
-
     def tolerance(self, dtype: torch.dtype) -> float:
         return 0.0  # rounding never turns a zero into anything else
 
@@ -49,7 +46,8 @@ class SupportGeometry(EuclideanGeometry):
         """The mask of the dense tensor `x`, on its device."""
         copies = vars(self.manifold)["_copies"]
         if x.device not in copies:
-            copies[x.device] = self.manifold.mask.to(x.device)
+            with untransformed():
+                copies[x.device] = self.manifold.mask.to(x.device)
         return copies[x.device]
 
     def project(self, x: Tensor) -> Tensor:
@@ -63,7 +61,7 @@ class SupportGeometry(EuclideanGeometry):
 
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         if self.manifold.mask is not None:
-            return torch.where(self.mask(x), v.to_dense(), 0)
+            return torch.where(self.mask(x), dense(v), 0)
         x = canonical(x)
         return with_values(x, values_on(x, v).clone())
 
@@ -72,6 +70,14 @@ class SupportGeometry(EuclideanGeometry):
             return self.project(x + v)
         x = canonical(x)
         return with_values(x, x.values() + values_on(x, v))
+
+    def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        if self.manifold.mask is None:
+            raise NotImplementedError("sparse tensors move in straight lines: use + and -")
+        return self.project(x)
+
+    def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.admit(points, "points", dtype)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         if self.manifold.mask is not None:

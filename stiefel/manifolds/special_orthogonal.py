@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._devices import off_mps
-from .._linalg import orient_, orientation, repair
+from .._linalg import orient_, orientation
 from .stiefel import Stiefel, StiefelGeometry
 
 
 class RotationGeometry(StiefelGeometry):
+    proper = True
+
     def check(self, x: Tensor, name: str) -> None:
         super().check(x, name)
         if x.is_complex():
@@ -29,13 +30,6 @@ class RotationGeometry(StiefelGeometry):
         if residual == 2:
             remedy = f"its determinant is negative. Negate one column, or {remedy}"
         return super().off_message(name, residual, remedy)
-
-    @off_mps
-    def project(self, x: Tensor) -> Tensor:
-        """The nearest rotation: U·diag(1, …, 1, det UVᵀ)·Vᵀ for X = UΣVᵀ (Kabsch, 1978)."""
-        u, _, vh = torch.linalg.svd(x)
-        last = u[..., -1:] * orientation(u @ vh)[..., None, None]
-        return repair(torch.cat([u[..., :-1], last], -1) @ vh)
 
     def residual(self, x: Tensor) -> Tensor:
         """max|XᵀX − I|, and at least 2 where det X is negative."""

@@ -1,14 +1,17 @@
 """Unit vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._angles import angle_over_sine, cosine, sinc
+from .._derivatives import require
 from .._vectors import Linear
 from ._geometry import Geometry, Linearization, matrix_dims
+from ._mean import batched_mean
 from .base import BuiltIn
 
 
@@ -36,7 +39,7 @@ class SphereGeometry(Geometry):
         return self.normalize(torch.where((x == 0).all(self.manifold.dim, keepdim=True), 1, x))
 
     def normalize(self, x: Tensor) -> Tensor:
-        x = x / x.abs().amax(self.manifold.dim, keepdim=True)  # or squares could overflow or vanish
+        x = x / x.detach().abs().amax(self.manifold.dim, keepdim=True)  # or squares could overflow
         return x * self.dot(x, x).rsqrt()
 
     polish = normalize
@@ -63,6 +66,48 @@ class SphereGeometry(Geometry):
         z = x + v  # a solver's step is too short to overflow
         return z * self.dot(z, z).rsqrt_()
 
+    def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        return self.normalize(super().admit(x, name, dtype))
+
+    def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        vectors = points.movedim(self._axis(points[0]), -1)
+        squares = _dot(vectors, vectors)
+        self.require_near((squares.detach() - 1).abs().flatten(1).amax(1), "points", dtype)
+        return (vectors * squares.rsqrt()).movedim(-1, self._axis(points[0]))
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._on_vectors(_exp, x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._on_vectors(_log, x, y)
+
+    def geodesic(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        if self.overridden:
+            return super().geodesic(x, y, t)
+        v, axis = self.log(x, y) * t, self._axis(x)
+        return _exp(x.movedim(axis, -1), v.movedim(axis, -1)).movedim(-1, axis)
+
+    def mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        """Each vector has a mean of its own."""
+        axis = self._axis(points[0])
+        points, weights = (t.movedim(axis, -1)[..., None, :] for t in (points, weights))
+        if weights.shape[-1] > 1:
+            raise ValueError("weights differ along the unit vectors: give one for each point")
+        m = batched_mean(points, weights, _exp, _log, _unit, _chordal_mean)
+        return m.squeeze(-2).movedim(-1, axis)
+
+    def _axis(self, x: Tensor) -> int:
+        """The vectors' axis from the end, where it stays when batches are added."""
+        return self.manifold.dim % x.ndim - x.ndim
+
+    def _on_vectors(self, function: Callable[..., Tensor], x: Tensor, other: Tensor) -> Tensor:
+        if (axis := self._axis(x)) != self._axis(other):
+            raise ValueError(
+                f"dim={self.manifold.dim} names different axes in shapes {tuple(x.shape)} and "
+                f"{tuple(other.shape)}: count dim from the end"
+            )
+        return function(x.movedim(axis, -1), other.movedim(axis, -1)).movedim(-1, axis)
+
     def mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         """One value a vector: each lies on a sphere of its own."""
         r = self.tangent(x, g)
@@ -79,6 +124,48 @@ class SphereGeometry(Geometry):
 
     def linearize(self, x: Tensor) -> Linearization:
         return Linearization(lambda v: self.dot(x, v), x.mul, lambda w: self.dot(x.abs() ** 2, w))
+
+
+def _dot(u: Tensor, v: Tensor) -> Tensor:
+    return (u.conj() * v).real.sum(-1, keepdim=True)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * _dot(x, x).rsqrt()
+
+
+def _exp(x: Tensor, v: Tensor) -> Tensor:
+    """x·cos θ + v·sin θ/θ for θ = ‖v‖, along the last axis."""
+    v = v - x * _dot(x, v)
+    square = _dot(v, v)
+    return _unit(x * cosine(square) + v * sinc(square))
+
+
+def _log(x: Tensor, y: Tensor) -> Tensor:
+    """The part of y normal to x, times θ/sin θ. It comes from y ∓ x, which keeps its digits."""
+    cos, eps = _dot(x, y), torch.finfo(x.dtype).eps
+    k = torch.where(cos < 0, y + x, y - x)
+    for _ in range(2):
+        k = k - x * _dot(x, k)
+    opposite = (_dot(k, k) <= (eps / 4) ** 2) & (cos < 0)
+    if x.shape[-1] == 1 and not x.is_complex():
+        require(~opposite[..., 0], lambda item: f"no geodesic joins 1 and −1{item}")
+        return k
+    k = torch.where(opposite, _any_tangent(x.detach()) * (eps / 4), k)
+    return k * angle_over_sine(_dot(k, k), cos)
+
+
+def _any_tangent(x: Tensor) -> Tensor:
+    """Every direction leads to the opposite point. This is that of x's smallest entry."""
+    if x.is_complex():
+        return 1j * x
+    axis = torch.arange(x.shape[-1], device=x.device) == x.abs().argmin(-1, keepdim=True)
+    return axis.to(x.dtype) - x * _dot(x, axis)
+
+
+def _chordal_mean(points: Tensor, weights: Tensor) -> Tensor:
+    total = (points * weights).sum(-3)
+    return _unit(torch.where(_dot(total, total) > 1e-12, total, points[..., 0, :, :]))
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,103 +3,31 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _linalg
+from .. import _formulas, _linalg
 from .._cayley import cayley
+from .._derivatives import is_tracked, with_derivatives_of
 from .._devices import is_accelerated, is_recording
-from .._linalg import INVERSE_ROOT, add_mix, add_product, is_wide, mix, on_tall, overlap, sym
+from .._linalg import add_mix, add_product, on_tall, overlap
+from .._polar import nearest
+from .._precision import double
 from .._series import Series
 from .._spectral import spectral
 from .._torch import has_values
-from .._vectors import Linear, norm
-from ._geometry import Geometry, Linearization, ambient_inner
+from .._vectors import norm
+from ._checks import at_point
+from ._geodesics import Geodesics
+from ._geometry import ambient_inner
+from ._orthonormal import OrthonormalGeometry
 from .base import BuiltIn, geometry_of
 
 _RETRACTIONS = ("cayley", "qr", "polar", "exp")
 _METRICS = ("canonical", "euclidean")
-
-_SHORT = 0.25  # the largest ‖E‖ for which `move` sums a series
-
-
-class OrthonormalGeometry(Geometry):
-    """What follows from XᴴBX = I in any metric. B = I unless `times` says otherwise."""
-
-    fixed_norm = True
-
-    def times(self, v: Tensor) -> Tensor:
-        """BV."""
-        return v
-
-    def image(self, x: Tensor) -> Tensor:
-        """BX for a point, which several methods may need in turn."""
-        return x
-
-    def defect(self, x: Tensor) -> Tensor:
-        """XᴴBX − I."""
-        return _linalg.defect(x.mH if is_wide(x) else x)
-
-    def equations(self, x: Tensor) -> Tensor:
-        """(XᴴBX − I)/2."""
-        return sym(self.defect(x)) / 2
-
-    def residual(self, x: Tensor) -> Tensor:
-        """max|XᴴBX − I|."""
-        return torch.linalg.vector_norm(self.defect(x), math.inf, (-2, -1))
-
-    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
-        """V − X·sym(XᴴBV)."""
-        a = overlap(self.image(x), v)
-        return add_mix(v, x, a + a.mH, -0.5)
-
-    def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
-        """G − BX·sym(XᴴG)."""
-        a = overlap(x, g)
-        return add_mix(g, self.image(x), a + a.mH, -0.5)
-
-    def move(self, x: Tensor, v: Tensor) -> Tensor:
-        """`retract`, or for a short step Z(ZᴴBZ)^(−1/2) at Z = X + V as a series.
-
-        That takes two long products, and corrects the drift of X too.
-        """
-        z = x + v
-        e = self.defect(z)
-        size, eps = norm(e), torch.finfo(x.dtype).eps
-        if not size <= _SHORT:
-            return self.retract(x, self.tangent(x, v)).contiguous()
-        order = int(math.log(eps) / math.log(max(size, eps**0.75)))
-        f, factor = e, INVERSE_ROOT[order]
-        for k in range(order - 1, 0, -1):
-            f, factor = add_product(e, e, f, factor / INVERSE_ROOT[k]), INVERSE_ROOT[k]
-        return add_mix(z, z, f, factor)
-
-    def bending(self, x: Tensor, g: Tensor) -> Linear:
-        """−BV·sym(XᴴG)."""
-        multiplier = -sym(overlap(x, g))
-        return lambda v: mix(self.times(v), multiplier)
-
-    def linearize(self, x: Tensor) -> Linearization:
-        u = self.image(x)
-        squares = u.abs().square()
-        return Linearization(
-            apply=lambda v: sym(overlap(u, v)),
-            normal=partial(mix, u),
-            squared=lambda w: sym(overlap(squares, w)),
-            gain=1.0 if u is x else float(squares.mean()) * max(x.shape[-2:]),
-        )
-
-    def degeneracy(self, x: Tensor) -> str | None:
-        values = torch.linalg.svdvals(x.to("cpu", torch.promote_types(x.dtype, torch.float64)))
-        noise = max(2 * torch.finfo(x.dtype).eps, 1e-13) * values[..., :1]
-        rank, full = int((values > noise).sum(-1).min()), values.shape[-1]
-        return f"rank {rank} of {full}" if rank < full else None
-
-    def two_sided(self, x: Tensor) -> bool:
-        return not x.is_complex() and x.shape[-2] == x.shape[-1]
 
 
 class StiefelGeometry(OrthonormalGeometry):
@@ -107,9 +35,10 @@ class StiefelGeometry(OrthonormalGeometry):
 
     Attributes:
         skew_gain: the A of the metric's gradient, over the A of the same vector's `tangent`.
+        proper: whether a point has determinant 1.
     """
 
-    move_projects = True
+    move_projects, proper = True, False
     restored_options = ("retraction", "metric")
 
     def __init__(self, manifold: "Stiefel") -> None:
@@ -132,8 +61,8 @@ class StiefelGeometry(OrthonormalGeometry):
 
     @on_tall
     def project(self, x: Tensor) -> Tensor:
-        """The nearest point in the Frobenius norm: the polar factor of X."""
-        return _linalg.nearest(x)
+        """The nearest point in the Frobenius norm."""
+        return nearest(x, self.proper)
 
     @on_tall
     def polish(self, x: Tensor) -> Tensor:
@@ -184,9 +113,37 @@ class StiefelGeometry(OrthonormalGeometry):
         a, k = spectral(v, (b - b.mH) / self.skew_gain, k, careful=True)
         return x @ a if k is None else add_product(k, x, a)
 
+    @cached_property
+    def geodesics(self) -> Geodesics:
+        return Geodesics(euclidean=not self.canonical)
+
+    def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        x, residual = self.geodesics.admit(x, self.proper)
+        self.require_near(residual, name, dtype)
+        return x
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.geodesics.exp(x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.geodesics.log(x, y)
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.geodesics.squared_distance(x, y)
+
+    def mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        return self.geodesics.mean(points, weights)
+
     @on_tall
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         """The point reached from `x` along the tangent vector `v`, however long `v` is."""
+        x = _formulas.settle(x)
+        if not is_tracked(x, v):
+            return self._retract(x, v)
+        formula = partial(_formulas.retraction, self.retraction, not self.canonical)
+        return with_derivatives_of(formula, self._retract, *torch.broadcast_tensors(x, v))
+
+    def _retract(self, x: Tensor, v: Tensor) -> Tensor:
         if v.numel() == 0 or (is_accelerated(x) and is_recording(x)):  # with no look at a result
             return self.stable_retract(x, v)
         if is_accelerated(x) and self.retraction == "cayley":
@@ -198,6 +155,8 @@ class StiefelGeometry(OrthonormalGeometry):
         e = _linalg.defect(y)
         if not has_values(e) or e.abs().max() <= _linalg.defect_limits(y.dtype, y.shape[-1])[1]:
             return add_product(y, y, e, -0.5)
+        if self.retraction == "polar" and v.abs().max() < 100:  # with V's normal part, as above
+            return nearest(double(x) + double(v)).to(x.dtype)
         return self.stable_retract(x, v)
 
     def quick_retract(self, x: Tensor, v: Tensor) -> Tensor:
@@ -265,7 +224,7 @@ class Stiefel(BuiltIn):
         to fit a target, pass `det=target.det()`, or `target.slogdet().sign` if that may underflow.
         """
         geometry = geometry_of(self)
-        x = geometry.checked("orthonormalize", geometry.noise(shape, dtype, device, generator))
+        x = at_point(geometry, "orthonormalize", geometry.noise(shape, dtype, device, generator))
         if det is None:
             return x
         if x.is_complex() or x.shape[-2] != x.shape[-1]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..manifolds.stiefel import OrthonormalGeometry
+from ..manifolds._orthonormal import OrthonormalGeometry
 from ._batch import Batch
 
 # A step holds about ten copies of what a rank takes on at a time. So that is a tenth of its own

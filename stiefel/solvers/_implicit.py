@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._conjugates import Conjugates, dot
 from .._precision import full_precision
-from ._conjugates import Conjugates
 from ._many import Scales
 from ._objective import Objective
 from ._space import Parts
-from ._stack import Local, Stack, dot, norm
+from ._stack import Local, Stack, norm
 
 
 def attached(objective: Objective, x: Parts) -> Parts:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._conjugates import Conjugates, dot
 from .._vectors import gaussian
-from ._conjugates import Conjugates
 from ._lanczos import budget, lowest_curvature
 from ._loop import TOLERANCE, Goal
 from ._model import COARSEST, FLAT, has_one_span
 from ._objective import Objective
 from ._result import Status
 from ._space import Parts
-from ._stack import Local, Stack, choose, dot, norm
+from ._stack import Local, Stack, choose, norm
 
 STATUSES = list(Status)
 _RUNNING = -1

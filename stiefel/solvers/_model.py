@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._vectors import Linear, dot, gaussian, norm
+from ..manifolds._orthonormal import OrthonormalGeometry
 from ..manifolds.base import Geometry
-from ..manifolds.stiefel import OrthonormalGeometry
 from ._objective import Objective, Product
 from ._space import Parts, Space
 

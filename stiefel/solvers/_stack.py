@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._conjugates import dot
 from .._precision import double
 from .._step.kernel.solving import quickened
 from .._vectors import Linear
@@ -180,10 +181,6 @@ class Local:
     def difference(self, v: Tensor) -> Tensor:
         reach = self.objective.eps**0.5 * sum(self.sizes()) / norm(v).clamp_min(1e-30)
         return self.clean(self.moved(v * reach).covector - self.covector) / reach
-
-
-def dot(u: Tensor, v: Tensor) -> Tensor:
-    return (u * v).sum(1, keepdim=True)
 
 
 def norm(rows: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._torch import is_intercepted
+from ...manifolds._orthonormal import OrthonormalGeometry
 from ...manifolds.base import Geometry
-from ...manifolds.stiefel import OrthonormalGeometry, StiefelGeometry
+from ...manifolds.stiefel import StiefelGeometry
 from . import _library
 
 _EUCLIDEAN, _CANONICAL, _HORIZONTAL, _MOVE, _RESIDUAL = range(5)  # the tasks of C++'s `Basis`

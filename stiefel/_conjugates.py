@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._vectors import Linear
-from ._stack import dot
+from ._vectors import Linear
+
+
+def dot(u: Tensor, v: Tensor) -> Tensor:
+    """A column with each row's inner product."""
+    return (u * v).sum(1, keepdim=True)
 
 
 class Conjugates:

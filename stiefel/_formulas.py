@@ -1,0 +1,61 @@
+"""Stiefel's maps as plain formulas, which autograd can follow to any order, at V = 0 too.
+
+They are for tall matrices. Values come from quicker or stabler code, and derivatives from these.
+"""
+
+import torch
+from torch import Tensor
+
+from ._linalg import defect, expm, inverse, qr, shift_, skew, sym
+from ._polar import nearest
+
+
+def settle(x: Tensor) -> Tensor:
+    """X less its rounding, so that what is computed from it ignores a change normal to Stiefel."""
+    e = defect(x)
+    return x - x @ torch.where(e.detach().abs().amax((-2, -1), keepdim=True) < 0.1, e / 2, 0)
+
+
+def geodesic(x: Tensor, v: Tensor, euclidean: bool) -> Tensor:
+    """[X, K]·exp([[A, −KᴴK], [I, 0]])·[I; 0], or with 2A and then times exp(−A) if `euclidean`."""
+    b = x.mH @ v
+    a, p = skew(b), x.shape[-1]
+    if x.shape[-2] == p:
+        return x @ _exp(a)
+    k = v - x @ b
+    unit = torch.linalg.matrix_norm(k.detach(), keepdim=True).clamp_min(1)  # to balance the blocks
+    k, eye = k / unit, shift_(torch.zeros_like(a), 1)
+    rows = [2 * a if euclidean else a, -unit * (k.mH @ k)], [unit * eye, 0 * eye]
+    turn = _exp(torch.cat([torch.cat(row, -1) for row in rows], -2))
+    y = x @ turn[..., :p, :p] + k @ turn[..., p:, :p]
+    return y @ _exp(-a) if euclidean else y
+
+
+def cayley(x: Tensor, v: Tensor) -> Tensor:
+    """(2X + K)(I − A/2 + KᴴK/4)⁻¹ − X."""
+    b = x.mH @ v
+    k = v - x @ b
+    return (2 * x + k) @ inverse(shift_(k.mH @ k / 4 - skew(b) / 2, 1)) - x
+
+
+def retraction(name: str, euclidean: bool, x: Tensor, v: Tensor) -> Tensor:
+    if name in ("qr", "polar"):
+        return qr(x + v) if name == "qr" else nearest(x + v)
+    return cayley(x, v) if name == "cayley" else geodesic(x, v, euclidean)
+
+
+def basis_gap(euclidean: bool, v: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """What vanishes only at V = log(X, Y). V's normal part becomes one at Y."""
+    end = geodesic(x, v, euclidean)
+    return end + end @ sym(x.mH @ v) - y
+
+
+def subspace_gap(v: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """`basis_gap` for spans. V's part along X becomes one along Y."""
+    b = x.mH @ v
+    end = geodesic(x, v - x @ b, euclidean=False)
+    return end - y @ (y.mH @ end - b)
+
+
+def _exp(a: Tensor) -> Tensor:
+    return expm(a, squarings=20)

@@ -1,0 +1,108 @@
+"""From a user's tensors to a geometry's methods, and back."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._derivatives import require
+from .._entries import dense
+from .._precision import full_precision, widen, working
+from ._geometry import Geometry, matrix_dims
+from ._mean import normalized
+
+
+def at_point(geometry: Geometry, name: str, x: Tensor, *vectors: Tensor) -> Tensor:
+    """The class's own method `name`, in at least single precision."""
+    method = getattr(type(geometry), name)
+    _require_tensors(name, x, *vectors)
+    if not geometry.unconstrained:
+        geometry.check(x, "x")
+    if geometry.linear:  # nothing is rounded, and sparse tensors stay sparse
+        return method(geometry, x, *vectors)
+    if name == "project":
+        require(
+            _is_finite(x),
+            lambda item: (
+                f"can't project a tensor with NaN or infinite entries{item}: initialise it"
+            ),
+        )
+    for v in vectors:
+        if v.shape[-min(x.ndim, 2) :] != x.shape[-2:]:
+            raise ValueError(
+                f"{name} got shapes {tuple(x.shape)} and {tuple(v.shape)}: "
+                "a vector has the shape of its point"
+            )
+    with full_precision() if geometry.multiplies else nullcontext():
+        y = method(geometry, widen(x), *(widen(dense(v)) for v in vectors))
+    if name in ("residual", "equations"):
+        return y
+    return _stored(y, vectors[0].dtype.to_real() if name == "inner" else x.dtype)
+
+
+def between(geometry: Geometry, name: str, x: Tensor, other: Tensor, *time: Any) -> Tensor:
+    """`exp`, `log`, `dist` or `geodesic`, whose arguments broadcast against each other."""
+    _require_tensors(name, x, other)
+    geometry.check(x, "x")
+    geometry.check(other, "v" if name == "exp" else "y")
+    rank = min(x.ndim, 2)
+    if other.shape[other.ndim - rank :] != x.shape[x.ndim - rank :] or min(other.ndim, 2) != rank:
+        raise ValueError(
+            f"{name} got shapes {tuple(x.shape)} and {tuple(other.shape)}: the last two dimensions "
+            "are one point and must agree. Give each vector of a batch the shape (1, n)"
+        )
+    dtype = torch.promote_types(x.dtype, other.dtype)
+    times = [_times(t, working(dtype).to_real(), x.device) for t in time]
+    batches = [t.shape[: t.ndim - rank] for t in (x, other)] + [t.shape for t in times]
+    try:
+        torch.broadcast_shapes(*batches)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} got batches of shapes {', '.join(str(tuple(b)) for b in batches)}, which "
+            "don't broadcast: for all pairs, index one with [:, None]"
+        ) from None
+    with full_precision():
+        x = geometry.admit(x.to(working(dtype)), "x", x.dtype)
+        wide = other.to(working(dtype))
+        other = wide if name == "exp" else geometry.admit(wide, "y", other.dtype)
+        times = [t.reshape(t.shape + (1,) * rank) if t.ndim else t for t in times]
+        y = getattr(type(geometry), name)(geometry, x, other, *times)
+    return _stored(y, dtype.to_real() if name == "dist" else dtype)
+
+
+def over_points(geometry: Geometry, points: Any, weights: Any) -> Tensor:
+    """`mean`."""
+    if isinstance(points, list | tuple) and points:
+        _require_tensors("mean", *points)
+        points = torch.stack(points)
+    _require_tensors("mean", points)
+    if not (points.ndim and len(points)):
+        raise ValueError(f"points has shape {tuple(points.shape)}: stack at least one along axis 0")
+    geometry.check(points[0], "each of the points")
+    stack = widen(points)
+    weights = normalized(weights, stack, min(stack.ndim - 1, 2))
+    with full_precision():
+        m = geometry.mean(geometry.admit_all(stack, points.dtype), weights)
+    return _stored(m, points.dtype)
+
+
+def _require_tensors(name: str, *given: Any) -> None:
+    for t in given:
+        if not isinstance(t, Tensor):
+            raise TypeError(f"{name} takes tensors or NumPy arrays, not {type(t).__name__}")
+
+
+def _is_finite(x: Tensor) -> Tensor:
+    return (x.detach() * 0).sum(matrix_dims(x)) == 0
+
+
+def _times(t: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(t, complex) or (isinstance(t, Tensor) and t.is_complex()):
+        raise TypeError("t is complex: it is the share of the way from x to y, a real number")
+    return torch.as_tensor(t, dtype=dtype, device=device)
+
+
+def _stored(y: Tensor, dtype: torch.dtype) -> Tensor:
+    y = y.to(dtype)
+    return y.resolve_conj().contiguous() if y.layout == torch.strided else y

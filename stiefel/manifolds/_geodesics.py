@@ -1,0 +1,165 @@
+"""Geodesics between orthonormal bases, and between their spans, with their derivatives."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import _formulas, _linalg, _logarithms, _rotations
+from .._derivatives import require, with_derivatives_of, with_pullback
+from .._devices import off_mps
+from .._linalg import is_wide, on_tall, orientation
+from .._polar import nearest
+from .._precision import double
+from .._roots import root
+from ._geometry import ambient_inner
+from ._mean import batched_mean
+
+
+class Geodesics:
+    """Those of the canonical or the Euclidean metric. All arguments broadcast."""
+
+    def __init__(self, euclidean: bool) -> None:
+        self.euclidean = euclidean
+
+    def admit(self, x: Tensor, proper: bool) -> tuple[Tensor, Tensor]:
+        """`x` less its rounding, and its residual."""
+        if is_wide(x):
+            x, residual = self.admit(x.mT, proper)
+            return x.mT, residual
+        if _rotations.fits(x):
+            return _rotations.admit(x, proper)
+        e = _linalg.defect(x)
+        residual = e.detach().abs().amax((-2, -1))
+        if proper:
+            residual = torch.maximum(residual, 1 - orientation(x))
+        return _linalg.add_product(x, x, e, -0.5), residual
+
+    @on_tall
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        formula = partial(_formulas.geodesic, euclidean=self.euclidean)
+        return with_derivatives_of(formula, self._exp, *torch.broadcast_tensors(x, v))
+
+    @on_tall
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        if _rotations.fits(x):
+            x, y = _joined_rotations(x, y)
+            return _rotations.as_matrices(_rotations.along(x, _rotations.rotation_vector(x, y)))
+        gap = partial(_formulas.basis_gap, self.euclidean)
+        return root(partial(_in_double, self._log), gap, *torch.broadcast_tensors(x, y))
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        def pullback(g: Tensor, _: Tensor, x: Tensor, y: Tensor) -> Sequence[Tensor]:
+            g = -2 * g[..., None, None]
+            return g * self._lower(x, self.log(x, y)), g * self._lower(y, self.log(y, x))
+
+        pair = (x.mT, y.mT) if is_wide(x) else (x, y)
+        if self._is_closed_form(x):
+            angles = _rotations.rotation_vector(*_joined_rotations(x, y))
+            return angles.square().sum(0) * (2 if self.euclidean else 1)
+        return with_pullback(self._squared_distance, pullback, *torch.broadcast_tensors(*pair))
+
+    def mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        if is_wide(points):
+            return self.mean(points.mT, weights).mT
+        functions = self.exp, self.log, _formulas.settle, self._guess, self._align
+        return batched_mean(points, weights, *functions)
+
+    def _is_closed_form(self, x: Tensor) -> bool:
+        return _rotations.fits(x)
+
+    def _exp(self, x: Tensor, v: Tensor) -> Tensor:
+        """The formula's errors grow as ε‖V‖², so a long step takes the stable form."""
+        if v.numel() and not v.is_meta and not v.abs().max() * v.shape[-2] ** 0.5 <= 100:
+            stable = partial(_linalg.geodesic, euclidean=self.euclidean, stable=True)
+            return _linalg.in_double(stable, x, v)
+        y = _in_double(partial(_formulas.geodesic, euclidean=self.euclidean), x, v)
+        return _linalg.repair(y)
+
+    def _log(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.shape[-2] > x.shape[-1]:
+            v = _logarithms.basis_log(x, y, self.euclidean)
+            require(
+                v.isfinite().all((-2, -1)),
+                lambda item: (
+                    f"the iteration for log{item} has not converged, since the points are "
+                    "too far apart: go by way of a point between them, or use Grassmann for spans"
+                ),
+            )
+            return v
+        if not x.is_complex():
+            _require_joined(orientation(x), orientation(y))
+        return x @ _logarithms.unitary_log(_linalg.shift_(x.mH @ (y - x), 1))
+
+    def _squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        v = self.log(x, y)
+        return ambient_inner(v, self._lower(x, v))
+
+    def _lower(self, x: Tensor, v: Tensor) -> Tensor:
+        return v if self.euclidean else v - x @ (x.mH @ v) / 2
+
+    def _guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        """The mean in the surrounding space, projected, with the determinant of the first point."""
+        total = (points * weights).sum(-3)
+        if points.is_complex() or points.shape[-2] > points.shape[-1]:
+            return nearest(total)
+        first = points[..., 0, :, :]
+        return first @ nearest(first.mT @ total, proper=True)
+
+    def _align(self, m: Tensor, points: Tensor) -> Tensor:
+        return m
+
+
+class SubspaceGeodesics(Geodesics):
+    """Those of Grassmann's manifold, which are Stiefel's along horizontal vectors."""
+
+    @on_tall
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return super().exp(x, v - x @ (x.mH @ v))
+
+    @on_tall
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        solve = partial(_in_double, _logarithms.subspace_log)
+        return root(solve, _formulas.subspace_gap, *torch.broadcast_tensors(x, y))
+
+    def _is_closed_form(self, x: Tensor) -> bool:
+        return False
+
+    def _squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return _logarithms.squared_angles(x, y)
+
+    def _guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        """Towards the leading eigenspace of Σ wXXᴴ, from the heaviest point."""
+        m = points.take_along_dim(weights.argmax(-3, keepdim=True), -3)
+        for _ in range(5):
+            m = _linalg.qr((points @ (points.mH @ m) * weights).sum(-3, keepdim=True))
+        return m.squeeze(-3)
+
+    def _align(self, m: Tensor, points: Tensor) -> Tensor:
+        """The basis of the same span that is nearest to the first point."""
+        return m @ nearest(m.mH @ points[..., 0, :, :])
+
+
+@off_mps
+def _in_double(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: Tensor) -> Tensor:
+    if not x.numel():
+        return x.clone()
+    return function(double(x), double(other)).to(x.dtype)
+
+
+def _joined_rotations(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """3 × 3 matrices by entries, with as many dimensions each."""
+    x, y = (_rotations.by_entries(t[(None,) * (max(x.ndim, y.ndim) - t.ndim)]) for t in (x, y))
+    _require_joined(_rotations.determinant(x.detach()), _rotations.determinant(y.detach()))
+    return x, y
+
+
+def _require_joined(first: Tensor, second: Tensor) -> None:
+    require(
+        first * second > 0,
+        lambda item: (
+            f"there is no logarithm{item}: the two determinants have opposite signs, and "
+            "no path joins those. Negate a column of one of them"
+        ),
+    )

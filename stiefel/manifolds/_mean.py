@@ -1,0 +1,98 @@
+"""The weighted Karcher mean: the point m at which Σ wᵢ·log(m, xᵢ) vanishes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._derivatives import Function, require
+from .._roots import root
+
+_ITERATIONS = 1000
+
+
+def normalized(weights: Any, points: Tensor, rank: int) -> Tensor:
+    """Weights that sum to one and broadcast against `points`, each of which has `rank` axes."""
+    dtype, shape = points.dtype.to_real(), points.shape[: points.ndim - rank]
+    if weights is None:
+        weights = torch.ones(len(points), dtype=dtype, device=points.device)
+    elif not isinstance(weights, Tensor):
+        weights = torch.tensor(weights, dtype=dtype)
+    if weights.is_complex() or not weights.ndim or weights.shape != shape[: weights.ndim]:
+        raise ValueError(
+            f"weights is {weights.dtype} of shape {tuple(weights.shape)}: it needs a real number "
+            f"for each point, in shape {tuple(shape)} or its first dimensions"
+        )
+    weights = weights.to(points.device, dtype)
+    total = weights.sum(0)
+    usable = (weights >= 0).all(0) & (total > 0) & total.isfinite()
+    require(usable, lambda item: f"weights{item} must be finite, not negative and not all zero")
+    return (weights / total).reshape(*weights.shape, *[1] * (points.ndim - weights.ndim))
+
+
+def batched_mean(
+    points: Tensor,
+    weights: Tensor,
+    exp: Function,
+    log: Function,
+    settle: Function,
+    guess: Function,
+    align: Function = lambda m, points: m,
+) -> Tensor:
+    """The mean of matrices over their first axis, from functions that broadcast.
+
+    Args:
+        settle: takes a matrix beside the manifold to a point, smoothly.
+        guess: the start, from points and weights that lie along the third axis from the end.
+        align: picks the one among equivalent points that is the answer.
+    """
+    weights = weights.expand(*points.shape[:-2], 1, 1)
+
+    def descent(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:
+        return (log(m.unsqueeze(-3), points) * weights).sum(-3)
+
+    def solve(points: Tensor, weights: Tensor) -> Tensor:
+        m = karcher(lambda m: descent(m, points, weights), exp, guess(points, weights))
+        return align(m, points)
+
+    def equation(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:
+        point = align(settle(m), points)
+        return descent(point, points, weights) + point - m
+
+    return root(solve, equation, points.movedim(0, -3), weights.movedim(0, -3))
+
+
+def karcher(
+    descent: Callable[[Tensor], Tensor], exp: Callable[[Tensor, Tensor], Tensor], m: Tensor
+) -> Tensor:
+    """From `m` to where `descent`, the weighted sum of the logarithms, vanishes.
+
+    With no negative curvature, a step of one to two times that sum is safe. Barzilai and Borwein's
+    rule picks it.
+    """
+    dims = (-2, -1) if m.ndim > 1 else (-1,)
+
+    def dot(u: Tensor, v: Tensor) -> Tensor:
+        return (u.conj() * v).real.sum(dims, keepdim=True)
+
+    rounding = (2 * torch.finfo(m.dtype).eps) ** 2 * dot(m, m)
+    v, rate = descent(m), torch.ones_like(rounding)
+    going = dot(v, v) > rounding
+    for _ in range(_ITERATIONS):
+        if not going.any():
+            break
+        m, old = exp(m, v * (rate * going)), v
+        v = descent(m)
+        square, before = dot(v, v), dot(old, old)
+        rate = (rate * before / dot(old, old - v)).nan_to_num(1.0).clamp(1, 1.8)
+        stuck = (square < 1e4 * rounding) & (square > before / 2)
+        going = going & (square > rounding) & ~stuck
+    require(
+        ~going.reshape(m.shape[: m.ndim - len(dims)]),
+        lambda item: (
+            f"mean{item} has not converged in {_ITERATIONS} steps: the points are too "
+            "far apart to have a clear one"
+        ),
+    )
+    return m

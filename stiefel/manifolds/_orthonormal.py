@@ -1,0 +1,90 @@
+"""What Stiefel's manifold and its generalization have in common."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import _linalg
+from .._linalg import INVERSE_ROOT, add_mix, add_product, is_wide, mix, overlap, sym
+from .._vectors import Linear, norm
+from ._geometry import Geometry, Linearization
+
+_SHORT = 0.25  # the largest ‖E‖ for which `move` sums a series
+
+
+class OrthonormalGeometry(Geometry):
+    """What follows from XᴴBX = I in any metric. B = I unless `times` says otherwise."""
+
+    fixed_norm = True
+
+    def times(self, v: Tensor) -> Tensor:
+        """BV."""
+        return v
+
+    def image(self, x: Tensor) -> Tensor:
+        """BX for a point, which several methods may need in turn."""
+        return x
+
+    def defect(self, x: Tensor) -> Tensor:
+        """XᴴBX − I."""
+        return _linalg.defect(x.mH if is_wide(x) else x)
+
+    def equations(self, x: Tensor) -> Tensor:
+        """(XᴴBX − I)/2."""
+        return sym(self.defect(x)) / 2
+
+    def residual(self, x: Tensor) -> Tensor:
+        """max|XᴴBX − I|."""
+        return torch.linalg.vector_norm(self.defect(x), math.inf, (-2, -1))
+
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        """V − X·sym(XᴴBV)."""
+        a = overlap(self.image(x), v)
+        return add_mix(v, x, a + a.mH, -0.5)
+
+    def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
+        """G − BX·sym(XᴴG)."""
+        a = overlap(x, g)
+        return add_mix(g, self.image(x), a + a.mH, -0.5)
+
+    def move(self, x: Tensor, v: Tensor) -> Tensor:
+        """`retract`, or for a short step Z(ZᴴBZ)^(−1/2) at Z = X + V as a series.
+
+        That takes two long products, and corrects the drift of X too.
+        """
+        z = x + v
+        e = self.defect(z)
+        size, eps = norm(e), torch.finfo(x.dtype).eps
+        if not size <= _SHORT:
+            return self.retract(x, self.tangent(x, v)).contiguous()
+        order = int(math.log(eps) / math.log(max(size, eps**0.75)))
+        f, factor = e, INVERSE_ROOT[order]
+        for k in range(order - 1, 0, -1):
+            f, factor = add_product(e, e, f, factor / INVERSE_ROOT[k]), INVERSE_ROOT[k]
+        return add_mix(z, z, f, factor)
+
+    def bending(self, x: Tensor, g: Tensor) -> Linear:
+        """−BV·sym(XᴴG)."""
+        multiplier = -sym(overlap(x, g))
+        return lambda v: mix(self.times(v), multiplier)
+
+    def linearize(self, x: Tensor) -> Linearization:
+        u = self.image(x)
+        squares = u.abs().square()
+        return Linearization(
+            apply=lambda v: sym(overlap(u, v)),
+            normal=partial(mix, u),
+            squared=lambda w: sym(overlap(squares, w)),
+            gain=1.0 if u is x else float(squares.mean()) * max(x.shape[-2:]),
+        )
+
+    def degeneracy(self, x: Tensor) -> str | None:
+        values = torch.linalg.svdvals(x.to("cpu", torch.promote_types(x.dtype, torch.float64)))
+        noise = max(2 * torch.finfo(x.dtype).eps, 1e-13) * values[..., :1]
+        rank, full = int((values > noise).sum(-1).min()), values.shape[-1]
+        return f"rank {rank} of {full}" if rank < full else None
+
+    def two_sided(self, x: Tensor) -> bool:
+        return not x.is_complex() and x.shape[-2] == x.shape[-1]
