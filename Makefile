@@ -2,11 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-KERNEL := $(wildcard stiefel/_step/kernel/*.cpp stiefel/_step/kernel/*.inc)
+SOURCES := setup.cfg setup.py constraints.txt $(wildcard stiefel/_cpp/*.cpp stiefel/_cpp/*.inc)
 
 .PHONY: demo test lint install
 
-demo: $(READY)
+demo: $(BIN)/stiefel
 	$(BIN)/stiefel run procrustes
 
 # make test ARGS="--device cuda" runs the suite on a GPU.
@@ -20,7 +20,13 @@ lint: $(READY)
 
 install: $(READY)
 
-$(READY): setup.cfg setup.py constraints.txt $(KERNEL)
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# The demo needs the package and its plots, and none of the tools for development.
+$(BIN)/stiefel: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e ".[plot]"
+
+$(READY): $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	touch $@

@@ -6,7 +6,7 @@ Names load on first use, so that the command line answers without importing torc
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if _typing.TYPE_CHECKING:
     from . import io, nn, problems, sparse, testing

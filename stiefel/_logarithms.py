@@ -5,14 +5,17 @@ starts from Y − X, which keeps the digits of points that are close.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ._formulas import basis_gap
 from ._linalg import expm, orientation, shift_, skew
 from ._polar import nearest
+from ._roots import solve_linearized
 
-_ITERATIONS = 300
+_ITERATIONS, _EUCLIDEAN_ITERATIONS = 500, 40
 # Planes are near or far on either side of the widest gap between their cosines in this range.
 _BETWEEN = (-0.9, -0.3)
 
@@ -56,34 +59,73 @@ def squared_angles(x: Tensor, y: Tensor) -> Tensor:
 
 
 def basis_log(x: Tensor, y: Tensor, euclidean: bool) -> Tensor:
-    """XA + QB, where Q spans the rest of Y. It is NaN where Zimmermann's iteration fails.
-
-    Complete Y's coordinates in [X, Q] to a unitary V, and turn the new columns until log V is
-    [[A, −Bᴴ], [B, 0]]. The Euclidean metric has 2A there, for a V whose first columns are times
-    exp A, which is found along the way.
-    """
+    """XA + QB, where Q spans the rest of Y. It is NaN where the iterations fail."""
     p = x.shape[-1]
     m, k = _parts(x, y)
     q = torch.linalg.qr(torch.cat([x, k], -1)).Q[..., p:]  # normal to X, whatever K's rank
-    given = torch.cat([m, q.mH @ k], -2).reshape(-1, p + q.shape[-1], p)
-    rest, a = _completion(given), torch.zeros_like(given[:, :p])
-    found = torch.full_like(given, torch.nan)
-    rows = torch.arange(len(given), device=x.device)
-    rounding = 4 * torch.finfo(x.dtype).eps * given.shape[-2]
-    for iteration in range(_ITERATIONS):
-        first = given @ _exp(a) if euclidean else given
-        log = unitary_log(torch.cat([first, rest], -1))
+    target = torch.cat([m, q.mH @ k], -2).reshape(-1, p + q.shape[-1], p)
+    found = _by_completing(target, euclidean)
+    if euclidean and (left := found[:, 0, 0].isnan()).any():
+        found[left] = _by_shooting(target[left])
+    return torch.cat([x, q], -1) @ found.reshape(*x.shape[:-2], *found.shape[1:])
+
+
+def _by_completing(target: Tensor, euclidean: bool) -> Tensor:
+    """[A; B] from [I; 0] to the target, by Zimmermann's iteration.
+
+    Complete the target to a unitary V, and turn the new columns until log V is [[A, −Bᴴ], [B, 0]].
+    The Euclidean metric has 2A there, for a V whose first columns are times exp A. That A is found
+    along the way, if its angles are well under a quarter turn.
+    """
+    p = target.shape[-1]
+    rest, a = _completion(target), torch.zeros_like(target[:, :p])
+    found = torch.full_like(target, torch.nan)
+    rows = torch.arange(len(target), device=target.device)
+    for iteration in range(_EUCLIDEAN_ITERATIONS if euclidean else _ITERATIONS):
+        log = unitary_log(torch.cat([target @ _exp(a) if euclidean else target, rest], -1))
         top, b, c = log[:, :p, :p], log[:, p:, :p], log[:, p:, p:]
         lag = top / 2 - a if euclidean else 0 * top
-        error = torch.linalg.matrix_norm(c) + torch.linalg.matrix_norm(lag)
-        done = error <= rounding * torch.linalg.matrix_norm(log).clamp_min(0.25)
+        done = _norm(c) + _norm(lag) <= _rounding(log)
         a = a + lag + _conjugated(lag, top / 2 if iteration else 0 * top) if euclidean else top
         found[rows[done]] = torch.cat([a, b], -2)[done]
         if done.all():
             break
         rest = rest @ _exp(_correction(b, c))
-        given, rest, a, rows = given[~done], rest[~done], a[~done], rows[~done]
-    return torch.cat([x, q], -1) @ found.reshape(*x.shape[:-2], *found.shape[1:])
+        target, rest, a, rows = target[~done], rest[~done], a[~done], rows[~done]
+    return found
+
+
+@torch.inference_mode(False)
+def _by_shooting(target: Tensor) -> Tensor:
+    """The Euclidean [A; B], by Newton's method in short steps from the canonical one.
+
+    A geodesic that is longer than the canonical path is surely not the shortest, and is dropped.
+    """
+    target, gap = target.clone(), partial(basis_gap, True)
+    v, found = _by_completing(target, euclidean=False), torch.full_like(target, torch.nan)
+    start = torch.eye(*target.shape[1:], dtype=target.dtype, device=target.device)
+    longest, rows = _norm(v) + 1e-9, torch.arange(len(target), device=target.device)
+    for _ in range(_EUCLIDEAN_ITERATIONS):
+        known = start.expand_as(v), target[rows]
+        miss = gap(v, *known)
+        done = _norm(miss) <= _rounding(v)
+        short = done & (_norm(v) <= longest[rows])
+        found[rows[short]] = v[short]
+        going = ~done & (_norm(v) < 2 * longest[rows])
+        v, miss, *known, rows = (t[going] for t in (v, miss, *known, rows))  # type: ignore[assignment]
+        if not len(rows):
+            break
+        step = solve_linearized(gap, True, False, miss, v, *known)
+        v = v - step / (2 * _norm(step)).clamp_min(1)[:, None, None]
+    return found
+
+
+def _norm(a: Tensor) -> Tensor:
+    return torch.linalg.matrix_norm(a)
+
+
+def _rounding(a: Tensor) -> Tensor:
+    return 4 * torch.finfo(a.dtype).eps * a.shape[-2] * _norm(a).clamp_min(0.25)
 
 
 def _parts(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

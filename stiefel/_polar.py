@@ -14,8 +14,6 @@ from ._derivatives import with_pullback
 from ._devices import off_mps
 from ._linalg import inverse, orientation, repair, skew, sym
 
-_MANY = 1000  # 3 × 3 matrices, from which Jacobi's calls on all at once beat LAPACK's on each
-
 
 def nearest(z: Tensor, proper: bool = False) -> Tensor:
     """UVᴴ for a tall Z = UΣVᴴ. If `proper`, U·diag(1, …, 1, det UVᵀ)·Vᵀ (Kabsch, 1978).
@@ -26,11 +24,12 @@ def nearest(z: Tensor, proper: bool = False) -> Tensor:
 
 
 def _nearest(z: Tensor, proper: bool) -> Tensor:
-    if not _rotations.fits(z) or z.numel() < 9 * _MANY or z.is_meta:
+    if not _rotations.is_compiled(z):
         return _by_svd(z, proper)
-    y, found = _rotations.nearest(z, proper)
-    if not found.all():
-        y[~found] = _by_svd(z[~found], proper)
+    y, found = _rotations.compiled_nearest(z, proper)
+    if not found:
+        left = y[..., 0, 0].isnan()
+        y[left] = _by_svd(z[left], proper)
     return y
 
 

@@ -49,7 +49,7 @@ def _seed():
 def path(request, monkeypatch, device):
     """Runs a test once on the kernel, once in torch, and once with an accelerator's arithmetic."""
     from stiefel import _devices
-    from stiefel._step.kernel import _library
+    from stiefel._cpp import _library
 
     if request.param == "accelerator" and device.type != "cpu":
         pytest.skip("torch on this device is that already")

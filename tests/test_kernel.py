@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 import stiefel
 from stiefel import _step
+from stiefel._cpp import _library
 from stiefel._step import kernel
 from tests.helpers import DTYPES, guarantee, orthogonality_error, point
 
-NATIVE = kernel._library.module
+NATIVE = _library.module
 pytestmark = pytest.mark.skipif(NATIVE is None, reason="the kernel is not built, or is off")
 LEVELS = range(len(NATIVE.instruction_sets())) if NATIVE else []
 
@@ -40,12 +41,12 @@ def compare(level, shape, dtype, rule, count=1, strides="contiguous", metric="ca
     runs = []
     for native in (NATIVE, None):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(kernel._library, "module", native)
-            patch.setattr(kernel._library, "level", level)
+            patch.setattr(_library, "module", native)
+            patch.setattr(_library, "level", level)
             if native:  # the kernel must do the work itself
                 patch.setattr(_step, "_BACK_ENDS", [kernel.Compiled, kernel.Blocked])
-                patch.setattr(kernel._library, "has_blocks", True)
-                patch.setattr(kernel._library, "beats_blas", True)
+                patch.setattr(_library, "has_blocks", True)
+                patch.setattr(_library, "beats_blas", True)
             xs = [STRIDES[strides](x) for x in starts]
             opt = optimizer(xs, 0.02, manifold=stiefel.Stiefel(metric=metric), **options)
             for gs in grads:
@@ -148,7 +149,7 @@ def test_blocked_products(monkeypatch, level, threads, shape, strides):
     dtype=st.sampled_from([torch.float32, torch.float64]),
 )
 def test_a_packed_product_is_torchs(monkeypatch, level, sizes, batch, layouts, dtype):
-    monkeypatch.setattr(kernel._library, "level", level)
+    monkeypatch.setattr(_library, "level", level)
     (m, n, k), operands = sizes, _step.Operands()
     shapes = (m, min(k, 263)), (min(k, 263), n), (m, n)
     a, b, c = (

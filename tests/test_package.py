@@ -23,12 +23,13 @@ LAYERS = [
     {"constraints", "penalties", "_step"},
     {"_layout"},
     {"manifolds"},
-    {"sparse", "_cayley", "_spectral", "_logarithms", "_formulas"},
+    {"sparse", "_cayley", "_spectral", "_logarithms"},
+    {"_formulas"},
     {"_series", "_polar"},
     {"_rotations", "_roots"},
     {"_spmm", "_products", "_angles", "_conjugates"},
     {"io", "_linalg", "_pattern", "_entries", "_vectors", "_derivatives"},
-    {"_precision"},
+    {"_precision", "_cpp"},
     {"_torch", "_names", "_devices", "configs", "__version__"},
 ]
 

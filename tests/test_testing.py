@@ -109,3 +109,41 @@ def test_check_manifold_names_what_it_needs():
         check_manifold(Sphere())
     with pytest.raises(TypeError, match="an instance"):
         check_manifold(Sphere, 3)
+
+
+class ThroughSvd(Stiefel):
+    def project(self, x):
+        u, _, vh = torch.linalg.svd(x, full_matrices=False)
+        return u @ vh
+
+
+class Detached(Sphere):
+    def retract(self, x, v):
+        return super().retract(x, v.detach())
+
+
+class InNumpy(Sphere):
+    def retract(self, x, v):
+        return torch.from_numpy(super().retract(x.numpy(), v.numpy()))
+
+
+class Chords(Sphere):
+    def exp(self, x, v):
+        return self.retract(x, v)
+
+    def log(self, x, y):
+        return y / (x * y).sum(-1, keepdim=True) - x
+
+
+def test_check_manifold_finds_wrong_gradients_and_geodesics():
+    for manifold, words in (
+        (ThroughSvd(), "gradient of project at a point"),
+        (Detached(), "gradient of retract"),
+    ):
+        with pytest.raises(CheckError, match=words):
+            check_manifold(manifold, 4, 3)
+        assert not check_manifold(manifold, 4, 3, gradients=False).failures
+    with pytest.raises(CheckError, match="no geodesic"):
+        check_manifold(Chords(), 4, 3)
+    assert "gradient of retract" not in check_manifold(InNumpy(), 4, 3).errors
+    assert check_manifold(Stiefel(), 4, 3).errors["gradient of log at the same point"] < 1e-10

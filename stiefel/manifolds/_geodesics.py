@@ -14,7 +14,7 @@ from .._polar import nearest
 from .._precision import double
 from .._roots import root
 from ._geometry import ambient_inner
-from ._mean import batched_mean
+from ._mean import batched_mean, weighted_sum
 
 
 class Geodesics:
@@ -28,8 +28,8 @@ class Geodesics:
         if is_wide(x):
             x, residual = self.admit(x.mT, proper)
             return x.mT, residual
-        if _rotations.fits(x):
-            return _rotations.admit(x, proper)
+        if _rotations.is_compiled(x):
+            return _rotations.compiled_admit(x, proper)
         e = _linalg.defect(x)
         residual = e.detach().abs().amax((-2, -1))
         if proper:
@@ -43,9 +43,13 @@ class Geodesics:
 
     @on_tall
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        if _rotations.is_compiled(x, y):
+            v, found = _rotations.compiled_log(x, y)
+            if found:
+                return v
         if _rotations.fits(x):
-            x, y = _joined_rotations(x, y)
-            return _rotations.as_matrices(_rotations.along(x, _rotations.rotation_vector(x, y)))
+            _require_joined(_rotations.orientation(x), _rotations.orientation(y))
+            return _rotations.log(x, y)
         gap = partial(_formulas.basis_gap, self.euclidean)
         return root(partial(_in_double, self._log), gap, *torch.broadcast_tensors(x, y))
 
@@ -55,9 +59,6 @@ class Geodesics:
             return g * self._lower(x, self.log(x, y)), g * self._lower(y, self.log(y, x))
 
         pair = (x.mT, y.mT) if is_wide(x) else (x, y)
-        if self._is_closed_form(x):
-            angles = _rotations.rotation_vector(*_joined_rotations(x, y))
-            return angles.square().sum(0) * (2 if self.euclidean else 1)
         return with_pullback(self._squared_distance, pullback, *torch.broadcast_tensors(*pair))
 
     def mean(self, points: Tensor, weights: Tensor) -> Tensor:
@@ -65,9 +66,6 @@ class Geodesics:
             return self.mean(points.mT, weights).mT
         functions = self.exp, self.log, _formulas.settle, self._guess, self._align
         return batched_mean(points, weights, *functions)
-
-    def _is_closed_form(self, x: Tensor) -> bool:
-        return _rotations.fits(x)
 
     def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         """The formula's errors grow as ε‖V‖², so a long step takes the stable form."""
@@ -97,11 +95,13 @@ class Geodesics:
         return ambient_inner(v, self._lower(x, v))
 
     def _lower(self, x: Tensor, v: Tensor) -> Tensor:
-        return v if self.euclidean else v - x @ (x.mH @ v) / 2
+        if self.euclidean:
+            return v
+        return v / 2 if x.shape[-2] == x.shape[-1] else v - x @ (x.mH @ v) / 2
 
     def _guess(self, points: Tensor, weights: Tensor) -> Tensor:
         """The mean in the surrounding space, projected, with the determinant of the first point."""
-        total = (points * weights).sum(-3)
+        total = weighted_sum(points, weights)
         if points.is_complex() or points.shape[-2] > points.shape[-1]:
             return nearest(total)
         first = points[..., 0, :, :]
@@ -123,9 +123,6 @@ class SubspaceGeodesics(Geodesics):
         solve = partial(_in_double, _logarithms.subspace_log)
         return root(solve, _formulas.subspace_gap, *torch.broadcast_tensors(x, y))
 
-    def _is_closed_form(self, x: Tensor) -> bool:
-        return False
-
     def _squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         return _logarithms.squared_angles(x, y)
 
@@ -146,13 +143,6 @@ def _in_double(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: T
     if not x.numel():
         return x.clone()
     return function(double(x), double(other)).to(x.dtype)
-
-
-def _joined_rotations(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """3 × 3 matrices by entries, with as many dimensions each."""
-    x, y = (_rotations.by_entries(t[(None,) * (max(x.ndim, y.ndim) - t.ndim)]) for t in (x, y))
-    _require_joined(_rotations.determinant(x.detach()), _rotations.determinant(y.detach()))
-    return x, y
 
 
 def _require_joined(first: Tensor, second: Tensor) -> None:

@@ -50,7 +50,7 @@ def batched_mean(
     weights = weights.expand(*points.shape[:-2], 1, 1)
 
     def descent(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:
-        return (log(m.unsqueeze(-3), points) * weights).sum(-3)
+        return weighted_sum(log(m.unsqueeze(-3), points), weights)
 
     def solve(points: Tensor, weights: Tensor) -> Tensor:
         m = karcher(lambda m: descent(m, points, weights), exp, guess(points, weights))
@@ -61,6 +61,12 @@ def batched_mean(
         return descent(point, points, weights) + point - m
 
     return root(solve, equation, points.movedim(0, -3), weights.movedim(0, -3))
+
+
+def weighted_sum(stack: Tensor, weights: Tensor) -> Tensor:
+    """Over the third axis from the end."""
+    row = weights.squeeze(-1).mT.to(stack.dtype)
+    return (row @ stack.flatten(-2)).reshape(*stack.shape[:-3], *stack.shape[-2:])
 
 
 def karcher(

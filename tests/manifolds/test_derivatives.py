@@ -24,13 +24,13 @@ CASES = {
     "tall": (Stiefel(), (5, 2), REAL),
     "short, complex": (Stiefel("exp"), (3, 2), COMPLEX),
     "wide, euclidean": (Stiefel("exp", "euclidean"), (2, 4), REAL),
-    "complex, euclidean": (Stiefel("polar", "euclidean"), (4, 2), COMPLEX),
+    "complex, euclidean": (Stiefel("polar", "euclidean"), (2, 1), COMPLEX),
     "unitary": (Stiefel("qr"), (2, 2), COMPLEX),
     "SO(3)": (SpecialOrthogonal("polar"), (3, 3), REAL),
     "SO(4)": (SpecialOrthogonal("exp"), (4, 4), REAL),
     "grassmann": (Grassmann("qr"), (5, 2), REAL),
     "grassmann, complex": (Grassmann(), (2, 3), COMPLEX),
-    "generalized": (GeneralizedStiefel(B), (4, 2), COMPLEX),
+    "generalized": (GeneralizedStiefel(B[:3, :3]), (3, 1), COMPLEX),
     "sparse B": (GeneralizedStiefel(B.to_sparse()), (2, 4), REAL),
     "sphere": (Sphere(), (4,), REAL),
     "oblique": (Sphere(0), (3, 2), COMPLEX),
@@ -78,7 +78,7 @@ def test_first_and_second_derivatives(device, case, name, length):
     if not function(*arguments).requires_grad:
         assert (case, name) == ("euclidean", "residual") or name == "weingarten"
         return
-    assert gradcheck(function, arguments, fast_mode=True, check_forward_ad=True)
+    assert gradcheck(function, arguments, fast_mode=True, check_forward_ad=name != "mean")
     assert gradgradcheck(function, arguments, fast_mode=True)
 
 

@@ -333,3 +333,26 @@ def test_a_users_manifold_gets_the_rest_from_exp_and_log():
         Positive().dist(x, y)
     with pytest.raises(NotImplementedError, match="to_dense"):
         GeneralizedStiefel(B.to_sparse()).mean(GeneralizedStiefel(B).random(2, 6, 2))
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (5, 3), (10, 3)])
+@pytest.mark.parametrize("m", [Stiefel(), FLAT], ids=repr)
+def test_points_that_are_far_apart(m, shape):
+    x = m.random(10, *shape, dtype=REAL)
+    v = vector(m, x, 2.7)
+    with torch.inference_mode():
+        near(m.log(x, m.exp(x, v)), v, 1e-11)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, REAL])
+def test_the_kernel_and_torch_agree_on_rotations(monkeypatch, dtype):
+    x, y = SO.random(2, 300, 3, 3, dtype=dtype)
+
+    def results():
+        pairs = (x, y), (x[0], y.mT), (x[:5, None], y[:7]), (x[0], y[0])
+        return [SO.project(x + y / 2), Stiefel().project(x - y / 2), *(SO.log(*p) for p in pairs)]
+
+    compiled = results()
+    monkeypatch.setattr("stiefel._cpp._library.module", None)
+    for found, wanted in zip(compiled, results(), strict=True):
+        near(found, wanted, 50 * torch.finfo(dtype).eps)

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from stiefel import Stiefel, StiefelAdam, StiefelMuon, StiefelSGD
-from stiefel._step.kernel import _library
+from stiefel._cpp import _library
 
 RULES = {
     "plain": lambda xs: StiefelSGD(xs, 1e-3),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stiefel import Grassmann, SpecialOrthogonal, Stiefel, minimize
-from stiefel._step.kernel import _library
+from stiefel._cpp import _library
 from stiefel._step.kernel.solving import Pairs, quickened
 from stiefel.manifolds.base import geometry_of
 

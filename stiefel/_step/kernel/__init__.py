@@ -1,6 +1,6 @@
 """The back ends that run C++ on the CPU."""
 
-from ._library import describe
+from ..._cpp._library import describe
 from .blocked import Blocked
 from .compiled import Compiled
 

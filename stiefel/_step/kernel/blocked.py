@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from ..._cpp import _library
 from ..._products import Products, by_columns
 from ..fused import Fused
 from ..plan import Operands, Plan
-from . import _library
 
 _FEWEST_COLUMNS = 32  # below this, packing the operands takes longer than the product
 _MOST_RESOLVED = 128  # the size of the kernel's room for `resolve`
@@ -25,7 +25,7 @@ class Blocked(Fused):
         x = operands.xs[0]
         return (
             _library.has_blocks
-            and _library.serves(operands)
+            and _library.serves(x, operands.gs)
             and x.is_floating_point()
             and min(x.shape[-2:]) >= _FEWEST_COLUMNS
             and not plan.careful

@@ -7,10 +7,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from ..._cpp import _library
 from ..._linalg import defect_limits
 from ..fused import Fused
 from ..plan import Operands, Plan, Proposal
-from . import _library
 
 # Past these, cache blocking wins. Float32 has a limit for each instruction set.
 _MOST_COLUMNS, _MOST_SINGLE_COLUMNS = 128, (128, 224, 320)
@@ -25,7 +25,7 @@ class Compiled(Proposal):
     @staticmethod
     def takes(plan: Plan, operands: Operands) -> bool:
         x, geometry = operands.xs[0], operands.geometry
-        if plan.careful or not _library.serves(operands) or not Fused.takes(plan, operands):
+        if plan.careful or not _library.serves(x, operands.gs) or not Fused.takes(plan, operands):
             return False
         if geometry.retraction != "cayley" or geometry.of_spans:  # type: ignore[attr-defined]
             return False

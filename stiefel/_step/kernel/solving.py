@@ -3,31 +3,24 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch import is_intercepted
+from ..._cpp import _library
+from ..._cpp._library import packed
 from ...manifolds._orthonormal import OrthonormalGeometry
 from ...manifolds.base import Geometry
 from ...manifolds.stiefel import StiefelGeometry
-from . import _library
 
 _EUCLIDEAN, _CANONICAL, _HORIZONTAL, _MOVE, _RESIDUAL = range(5)  # the tasks of C++'s `Basis`
 # Past these, torch's threads win.
 _MOST_COLUMNS, _MOST_ROWS, _MOST_PRODUCT, _MOST_ENTRIES = 64, 1 << 14, 2e6, 1 << 16
 
 
-def serves(x: Tensor) -> bool:
-    """Whether the kernel can read `x`, and tensors like it."""
-    plain = _library.module is not None and type(x) is Tensor and x.is_cpu
-    return plain and x.dtype in (torch.float32, torch.float64) and not is_intercepted()
-
-
 def quickened(geometry: Geometry, x: Tensor) -> Geometry:
     """The geometry, on the kernel where that serves stacks of matrices like those of `x`."""
-    if not (isinstance(geometry, StiefelGeometry) and serves(x)) or geometry.overridden:
+    if not (isinstance(geometry, StiefelGeometry) and _library.reads(x)) or geometry.overridden:
         return geometry
     n, p = x.shape[-2:]
     if p <= min(n, _MOST_COLUMNS) and n <= _MOST_ROWS and n * p * p <= _MOST_PRODUCT:
@@ -66,13 +59,13 @@ class _Bases:
 
     def residual(self, x: Tensor) -> Tensor:
         found = x.new_empty(x.shape[:-2], dtype=self.dtype)
-        x = _packed(x, self.dtype, (*found.shape, *self.matrix))
+        x = packed(x, self.dtype, (*found.shape, *self.matrix))
         self.native(_RESIDUAL, found.numel(), x.data_ptr(), 0, found.data_ptr())
         return found
 
     def _apply(self, task: int, x: Tensor, v: Tensor) -> tuple[Tensor, float]:
         shape = self.matrix if x.ndim == 2 else (*x.shape[:-2], *self.matrix)
-        x, v = _packed(x, self.dtype, shape), _packed(v, self.dtype, shape)
+        x, v = packed(x, self.dtype, shape), packed(v, self.dtype, shape)
         out = torch.empty_like(x)
         count = x.numel() // self.entries
         return out, self.native(task, count, x.data_ptr(), v.data_ptr(), out.data_ptr())
@@ -89,22 +82,14 @@ class Pairs:
 
     @staticmethod
     def takes(like: Tensor) -> bool:
-        return serves(like) and len(like) <= _MOST_ENTRIES
+        return _library.reads(like) and len(like) <= _MOST_ENTRIES
 
     def add(self, point: object, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
-        vectors = [_packed(v, self.dtype, self.shape) for v in (*old, *new)]
+        vectors = [packed(v, self.dtype, self.shape) for v in (*old, *new)]
         self.count += self.native(self.count, *map(Tensor.data_ptr, vectors))
 
     def descent(self, point: object, g: Tensor) -> Tensor:
-        g = _packed(g, self.dtype, self.shape)
+        g = packed(g, self.dtype, self.shape)
         direction = torch.empty_like(g)
         self.native(self.count, g.data_ptr(), direction.data_ptr())
         return direction
-
-
-def _packed(t: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """`t`, in memory that holds its values in that dtype and shape, and in row-major order."""
-    like = type(t) is Tensor and t.dtype is dtype and t.shape == shape and t.is_cpu
-    if like and t.is_contiguous() and t.data_ptr() and not t.is_neg():
-        return t
-    return torch.empty(shape, dtype=dtype, device="cpu").copy_(t)

@@ -3,13 +3,13 @@
 import importlib
 import os
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._torch import is_intercepted
-from ..plan import Operands
+from .._torch import is_intercepted
 
 _PLAIN = {Tensor, nn.Parameter}
 _local = threading.local()
@@ -46,12 +46,24 @@ def describe() -> str:
     return f"{_description} for {'' if has_blocks else 'small and thin '}CPU matrices"
 
 
-def serves(operands: Operands) -> bool:
-    """Whether there is a kernel, and the operands are memory that it can read."""
-    x = operands.xs[0]
+def serves(x: Tensor, others: Iterable[Tensor] = ()) -> bool:
+    """Whether there is a kernel, and these tensors of one device are memory that it can read."""
     # Subclasses and dispatch modes, such as fake tensors, stand for memory that isn't there.
-    plain = module is not None and x.is_cpu and {type(x), *map(type, operands.gs)} <= _PLAIN
+    plain = module is not None and x.is_cpu and {type(x), *map(type, others)} <= _PLAIN
     return plain and not is_intercepted()
+
+
+def reads(x: Tensor) -> bool:
+    """`serves`, for the parts of the kernel that have only real numbers."""
+    return x.dtype in (torch.float32, torch.float64) and serves(x)
+
+
+def packed(t: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """`t`, in memory that holds its values in that dtype and shape, and in row-major order."""
+    like = type(t) in _PLAIN and t.dtype is dtype and t.shape == shape and t.is_cpu
+    if like and t.is_contiguous() and t.data_ptr() and not t.is_neg():
+        return t
+    return torch.empty(shape, dtype=dtype, device="cpu").copy_(t)
 
 
 def at_least(memory: Tensor | None, size: int) -> Tensor:

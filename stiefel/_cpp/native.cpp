@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -72,6 +73,15 @@ struct Multiplication {
   int symmetry;
 };
 
+// A task on `count` 3 × 3 matrices. `other` is a second matrix for `log`, and the residual for `admit`.
+struct Turns {
+  enum { admit, log, nearest };
+  int single, threads, task, proper;
+  long count;
+  unsigned long long x, other, out;
+  long x_step, other_step;
+};
+
 // A task on each of `count` matrices X, with a vector V at it. The first three project V.
 struct Basis {
   enum { euclidean, canonical, horizontal, move, residual };
@@ -114,6 +124,10 @@ void in_parallel(int parts, F f) {
     for (int part = openmp.member(); part < count; part += openmp.members()) g(part);
   };
   openmp.parallel(body, &work, parts, 0);
+}
+
+namespace rotations {
+#include "rotations.inc"
 }
 
 // SSE2 on x86-64, and NEON on Arm.
@@ -281,6 +295,19 @@ PyObject* on_pairs(PyObject*, PyObject* arguments) {
   return PyBool_FromLong(ON_PAIRS[r.level](r));
 }
 
+PyObject* on_rotations(PyObject*, PyObject* arguments) {
+  Turns job;
+  if (!PyArg_ParseTuple(arguments, "piiplKlKlK", &job.single, &job.threads, &job.task, &job.proper, &job.count,
+                        &job.x, &job.x_step, &job.other, &job.other_step, &job.out))
+    return nullptr;
+  if (!openmp.parallel || job.threads < 1) job.threads = 1;
+  bool found;
+  Py_BEGIN_ALLOW_THREADS
+  found = job.single ? rotations::on_rotations<float>(job) : rotations::on_rotations<double>(job);
+  Py_END_ALLOW_THREADS
+  return PyBool_FromLong(found);
+}
+
 PyObject* packing_bytes(PyObject*, PyObject* threads) {
   const size_t count = PyLong_AsSize_t(threads);
   return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(count * PACKING_BYTES + 64);
@@ -304,6 +331,7 @@ PyMethodDef methods[] = {
     {"resolve", resolve, METH_VARARGS, nullptr},
     {"on_bases", on_bases, METH_VARARGS, nullptr},
     {"on_pairs", on_pairs, METH_VARARGS, nullptr},
+    {"on_rotations", on_rotations, METH_VARARGS, nullptr},
     {"packing_bytes", packing_bytes, METH_O, nullptr},
     {"is_amd", is_amd, METH_NOARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},

@@ -1,0 +1,1 @@
+"""The optional C++ kernel: its sources, and `_library`, which loads it."""
