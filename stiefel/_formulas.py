@@ -3,6 +3,8 @@
 They are for tall matrices. Values come from quicker or stabler code, and derivatives from these.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -16,19 +18,20 @@ def settle(x: Tensor) -> Tensor:
     return x - x @ torch.where(e.detach().abs().amax((-2, -1), keepdim=True) < 0.1, e / 2, 0)
 
 
-def geodesic(x: Tensor, v: Tensor, euclidean: bool) -> Tensor:
+def geodesic(x: Tensor, v: Tensor, euclidean: bool, squarings: int = 20) -> Tensor:
     """[X, K]·exp([[A, −KᴴK], [I, 0]])·[I; 0], or with 2A and then times exp(−A) if `euclidean`."""
     b = x.mH @ v
-    a, p = skew(b), x.shape[-1]
+    a, p, exp = skew(b), x.shape[-1], partial(expm, squarings=squarings)
     if x.shape[-2] == p:
-        return x @ _exp(a)
+        return x @ exp(a)
     k = v - x @ b
     unit = torch.linalg.matrix_norm(k.detach(), keepdim=True).clamp_min(1)  # to balance the blocks
     k, eye = k / unit, shift_(torch.zeros_like(a), 1)
     rows = [2 * a if euclidean else a, -unit * (k.mH @ k)], [unit * eye, 0 * eye]
-    turn = _exp(torch.cat([torch.cat(row, -1) for row in rows], -2))
-    y = x @ turn[..., :p, :p] + k @ turn[..., p:, :p]
-    return y @ _exp(-a) if euclidean else y
+    turn = exp(torch.cat([torch.cat(row, -1) for row in rows], -2))
+    top, bottom = turn.narrow(-1, 0, p).split(p, -2)
+    y = x @ top + k @ bottom
+    return y @ exp(-a) if euclidean else y
 
 
 def cayley(x: Tensor, v: Tensor) -> Tensor:
@@ -55,7 +58,3 @@ def subspace_gap(v: Tensor, x: Tensor, y: Tensor) -> Tensor:
     b = x.mH @ v
     end = geodesic(x, v - x @ b, euclidean=False)
     return end - y @ (y.mH @ end - b)
-
-
-def _exp(a: Tensor) -> Tensor:
-    return expm(a, squarings=20)

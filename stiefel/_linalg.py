@@ -1,15 +1,11 @@
-"""Retractions of tall matrices with orthonormal columns, as pure tensor functions.
+"""Products, factors and measures of orthogonality, as pure functions of real or complex batches.
 
-Every function takes real or complex batches and reads nothing from an accelerator. A tangent vector
-at X is V = XA + K with A skew-Hermitian and XᴴK = 0.
-
-The quick forms (`polar`, `geodesic`, `_cayley.py`) are exact to rounding for ordinary steps and
-lose orthogonality on extreme ones, which `defect` shows. The `stable_` forms hold for any step.
+None reads from an accelerator.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,7 +17,7 @@ from ._torch import is_intercepted, is_transformed, untransformed
 
 _Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
-_ROWS = 1 << 14  # the rows of a very tall matrix that are worked on at a time
+BLOCK_ROWS = 1 << 14  # the rows of a very tall matrix that are worked on at a time
 # BLAS adds terms one by one, and where they are alike its roundings pile up: 2,000 equal ones are
 # off by 2e-5 in float32, and small ones after a large one vanish. These sums are short enough.
 _SHORT_SUM = {torch.float32: 64, torch.float64: 1024}
@@ -103,7 +99,7 @@ def in_row_blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
     n, p = first.shape[-2:]
     if is_accelerated(first) or n < 256 or first.numel() <= 1 << 16 or is_intercepted():
         return [tensors]
-    count = max(3, n // max(_ROWS // 2, (1 << 17) // p))
+    count = max(3, n // max(BLOCK_ROWS // 2, (1 << 17) // p))
     return zip(*(t.tensor_split(count, -2) for t in tensors), strict=True)
 
 
@@ -156,7 +152,7 @@ def exact_gram(x: Tensor, image: Tensor | None = None) -> Tensor:
             total = gram(double(rows), total)
         return total
     n = x.shape[-2]
-    run = _ROWS if widens else max(_SHORT_SUM[x.dtype.to_real()], math.isqrt(n))
+    run = BLOCK_ROWS if widens else max(_SHORT_SUM[x.dtype.to_real()], math.isqrt(n))
     for start in range(0, n, run):
         a = double(x.narrow(-2, start, length := min(run, n - start)))
         term = gram(a) if image is None else a.mH @ double(image.narrow(-2, start, length))
@@ -261,87 +257,14 @@ def cholesky_qr(z: Tensor, image: Tensor | None = None) -> Tensor:
     return torch.linalg.solve_triangular(r, z, upper=True, left=False)
 
 
-def polar(x: Tensor, v: Tensor, longest: float = 0.5) -> Tensor:
-    """The polar factor of Z = X + V from products alone, for ‖V‖₂ up to about `longest`."""
-    z, short = x + v, longest <= 0.5
-    square, scale = z.mH @ z, 1.0 if short else 2 / (2 + longest**2)
-    # Newton–Schulz iterates towards (ZᴴZ)^(−1/2).
-    root = shift_(square * (-0.5 * scale**1.5), 1.5 * scale**0.5)
-    for _ in range(3 if short else 6):
-        root = add_product(root, root, shift_(root.mH @ square @ root, -1), -0.5)
-    return z @ root
-
-
-def geodesic(x: Tensor, v: Tensor, euclidean: bool, stable: bool = False) -> Tensor:
-    """The exponential map of the canonical or Euclidean metric (Edelman, Arias and Smith, 1998).
-
-    It is exact for ‖V‖₂ up to 4, or if `stable` for the longest step that `in_double` lets through.
-    """
-    a, exp = skew(x.mH @ v), partial(expm, squarings=48 if stable else 6)
-    if not euclidean:
-        return _rotate(x, v, a, exp, stable)
-    return _rotate(x, v, 2 * a, exp, stable) @ exp(-a)
-
-
-def stable_cayley(x: Tensor, v: Tensor) -> Tensor:
-    """The Cayley retraction through a skew system, whose condition is ‖V‖ rather than ‖V‖²."""
-    return _rotate(x, v, skew(x.mH @ v), lambda s: shift_(2 * inverse(shift_(s * -0.5, 1)), -1))
-
-
-def stable_polar(x: Tensor, v: Tensor) -> Tensor:
-    """The polar factor of X + V by Newton's iteration with Higham's scaling."""
-    q, r = torch.linalg.qr(x + v)
-    for _ in range(10):  # enough for a condition number of 1e16
-        dual = inverse(r).mH
-        norms = [torch.linalg.matrix_norm(a, keepdim=True) for a in (dual, r)]
-        scale = (norms[0] / norms[1]).sqrt()
-        r = (r * scale + dual / scale) / 2
-    return q @ r
-
-
-def matrix_sign(a: Tensor) -> Tensor:
-    """UVᴴ for A = UΣVᴴ, by Newton–Schulz steps with Chen and Chow's scaling.
-
-    Singular values under ‖A‖_F/1000 are only partly raised, so that noise doesn't count as signal.
-    """
-    if is_wide(a):
-        return matrix_sign(a.mT).mT
-    limits = torch.finfo(a.dtype)
-    a = a / largest(a).clamp_min(limits.tiny)
-    a = a / (1.01 * torch.linalg.matrix_norm(a, keepdim=True).clamp_min(1))
-    lowest = 1e-3
-    while lowest < 1 - 4 * limits.eps:
-        scale = (3 / (1 + lowest + lowest**2)) ** 0.5
-        a = add_product(a * (1.5 * scale), a, a.mH @ a, -0.5 * scale**3)
-        lowest = 1.5 * scale * lowest - 0.5 * (scale * lowest) ** 3
-    return a
-
-
-@off_mps
-def in_double(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tensor) -> Tensor:
-    """A stable retraction in double precision, from and to exactly orthonormal matrices.
-
-    Their error is about ε‖V‖, so a step with ‖V‖ over 1e-4/ε, whose direction rounding has
-    all but erased, is shortened to that length.
-    """
-    if x.shape[-2] > _ROWS and x.shape[-1] <= _ROWS // 64:
-        return _in_blocks(partial(in_double, retraction), x, v)
-    y, v = cholesky_qr(double(x)), double(v)
-    bound = largest(v) * (v.shape[-2] * v.shape[-1]) ** 0.5
-    longest = 1e-4 / torch.finfo(v.dtype).eps
-    v = v * (longest / bound.clamp_min(longest))
-    y = retraction(y, add_product(v, y, sym(y.mH @ v), -1))
-    return cholesky_qr(y).to(x.dtype)
-
-
 def gram(x: Tensor, total: Tensor | None = None) -> Tensor:
     """XᴴX, added to a Hermitian `total` if there is one, which may be overwritten.
 
     On the CPU a large one is put together from the blocks on and above its diagonal.
     """
     *batch, n, p = x.shape
-    if n > _ROWS and not is_accelerated(x):
-        whole = torch.stack([gram(rows) for rows in x.split(_ROWS, -2)]).sum(0)
+    if n > BLOCK_ROWS and not is_accelerated(x):
+        whole = torch.stack([gram(rows) for rows in x.split(BLOCK_ROWS, -2)]).sum(0)
         return whole if total is None else total.add_(whole)
     if is_accelerated(x) or is_transformed():
         return x.mH @ x if total is None else total + x.mH @ x
@@ -354,40 +277,6 @@ def gram(x: Tensor, total: Tensor | None = None) -> Tensor:
     corner = add_product_(total[..., left, right], x[..., left].mH, x[..., right])
     total[..., right, left] = corner.mH
     return total
-
-
-def _in_blocks(retraction: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tensor) -> Tensor:
-    """A retraction of a very tall X, with no double-precision copy of it.
-
-    Each block of rows of [X, V] is QR, and retractions commute with the isometry diag(Q₁, Q₂, …).
-    So retract the stacked Rs and map back, computing each Q again in place of keeping it.
-    """
-    blocks = list(zip(x.split(_ROWS // 4, -2), v.split(_ROWS // 4, -2), strict=True))
-
-    def factor(block: tuple[Tensor, Tensor]) -> Any:
-        return torch.linalg.qr(torch.cat([double(part) for part in block], -1))
-
-    rs = [factor(block).R for block in blocks]
-    ys = retraction(*torch.cat(rs, -2).tensor_split(2, -1)).split([r.shape[-2] for r in rs], -2)
-    return torch.cat([(factor(b).Q @ y).to(x.dtype) for b, y in zip(blocks, ys, strict=True)], -2)
-
-
-def _rotate(
-    x: Tensor, v: Tensor, a: Tensor, function: Callable[[Tensor], Tensor], stable: bool = True
-) -> Tensor:
-    """[X Q]·function([[A, −Rᴴ], [R, 0]])·[I; 0], where QR is the part K of V outside X's span.
-
-    The basis [X K] gives the same with no QR, from [[A, −KᴴK], [I, 0]], but is not `stable`.
-    """
-    n, p = x.shape[-2:]
-    if n == p:
-        return x @ function(a)
-    k = add_product(v, x, x.mH @ v, -1)
-    q, r = torch.linalg.qr(k) if stable else (k, shift_(torch.zeros_like(a), 1))
-    upper = -r.mH if stable else -k.mH @ k
-    s = torch.cat([torch.cat([a, upper], -1), torch.cat([r, torch.zeros_like(r)], -1)], -2)
-    top, bottom = function(s).narrow(-1, 0, p).split(p, -2)
-    return add_product(x @ top, q, bottom)
 
 
 def expm(s: Tensor, squarings: int) -> Tensor:

@@ -1,10 +1,10 @@
-"""Muon's direction on Stiefel: the steepest tangent one in the spectral norm."""
+"""Muon's direction, the steepest in the spectral norm: on Stiefel, and for any matrix."""
 
 import torch
 from torch import Tensor
 
 from ._devices import off_mps
-from ._linalg import add_product, exact_gram, largest
+from ._linalg import add_product, exact_gram, is_wide, largest
 from ._products import TORCH, Products
 
 # Each step is σ ← aσ + bσ³ + cσ⁵, with the quintic that is closest to 1 on what the steps before
@@ -58,6 +58,24 @@ def skew_sign(s: Tensor, products: Products) -> Tensor:
         h = products.gram(s) if step else h
         s = products.product(s, products.product(h, h, c, h, b, symmetry=1), 1, s, a, symmetry=-1)
     return (s - s.mH) / 2
+
+
+def matrix_sign(a: Tensor) -> Tensor:
+    """UVᴴ for A = UΣVᴴ, by Newton–Schulz steps with Chen and Chow's scaling.
+
+    Singular values under ‖A‖_F/1000 are only partly raised, so that noise doesn't count as signal.
+    """
+    if is_wide(a):
+        return matrix_sign(a.mT).mT
+    limits = torch.finfo(a.dtype)
+    a = a / largest(a).clamp_min(limits.tiny)
+    a = a / (1.01 * torch.linalg.matrix_norm(a, keepdim=True).clamp_min(1))
+    lowest = 1e-3
+    while lowest < 1 - 4 * limits.eps:
+        scale = (3 / (1 + lowest + lowest**2)) ** 0.5
+        a = add_product(a * (1.5 * scale), a, a.mH @ a, -0.5 * scale**3)
+        lowest = 1.5 * scale * lowest - 0.5 * (scale * lowest) ** 3
+    return a
 
 
 @off_mps

@@ -25,7 +25,7 @@ LAYERS = [
     {"manifolds"},
     {"sparse", "_cayley", "_spectral", "_logarithms"},
     {"_formulas"},
-    {"_series", "_polar"},
+    {"_series", "_polar", "_retractions"},
     {"_rotations", "_roots"},
     {"_spmm", "_products", "_angles", "_conjugates"},
     {"io", "_linalg", "_pattern", "_entries", "_vectors", "_derivatives"},

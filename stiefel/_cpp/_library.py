@@ -61,7 +61,7 @@ def reads(x: Tensor) -> bool:
 def packed(t: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     """`t`, in memory that holds its values in that dtype and shape, and in row-major order."""
     like = type(t) in _PLAIN and t.dtype is dtype and t.shape == shape and t.is_cpu
-    if like and t.is_contiguous() and t.data_ptr() and not t.is_neg():
+    if like and t.is_contiguous() and t.data_ptr() and not (t.is_neg() or t.is_conj()):
         return t
     return torch.empty(shape, dtype=dtype, device="cpu").copy_(t)
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import _formulas, _linalg, _logarithms, _rotations
+from .. import _formulas, _linalg, _logarithms, _retractions, _rotations
 from .._derivatives import require, with_derivatives_of, with_pullback
 from .._devices import off_mps
 from .._linalg import is_wide, on_tall, orientation
@@ -70,8 +70,8 @@ class Geodesics:
     def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         """The formula's errors grow as ε‖V‖², so a long step takes the stable form."""
         if v.numel() and not v.is_meta and not v.abs().max() * v.shape[-2] ** 0.5 <= 100:
-            stable = partial(_linalg.geodesic, euclidean=self.euclidean, stable=True)
-            return _linalg.in_double(stable, x, v)
+            stable = partial(_retractions.stable_geodesic, euclidean=self.euclidean)
+            return _retractions.in_double(stable, x, v)
         y = _in_double(partial(_formulas.geodesic, euclidean=self.euclidean), x, v)
         return _linalg.repair(y)
 

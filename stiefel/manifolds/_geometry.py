@@ -11,8 +11,8 @@ from torch import Tensor
 from .._angles import length
 from .._derivatives import require
 from .._devices import require_dtype
-from .._linalg import matrix_sign
 from .._roots import root
+from .._spectral import matrix_sign
 from .._vectors import Linear, dot, gaussian, norm
 from ._mean import karcher
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _linalg
 from .._linalg import add_product, is_wide, on_tall, skew, sym
 from .._polar import nearest
+from .._spectral import matrix_sign
 from .._torch import untransformed
 from ._checks import at_point
 from ._definite import Definite, validated
@@ -149,7 +150,7 @@ class GeneralizedGeometry(OrthonormalGeometry):
     def spectral(self, x: Tensor, v: Tensor) -> Tensor:
         """Muon's direction, with the spectral norm measured in M."""
         b = self.matrix(x)
-        return super().tangent(x, b.color(_linalg.matrix_sign(b.whiten(v))))
+        return super().tangent(x, b.color(matrix_sign(b.whiten(v))))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

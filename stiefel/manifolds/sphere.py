@@ -32,7 +32,7 @@ class SphereGeometry(Geometry):
 
     def dot(self, u: Tensor, v: Tensor) -> Tensor:
         """Re(uᴴv) for each pair of vectors."""
-        return (u.conj() * v).real.sum(self.manifold.dim, keepdim=True)
+        return _dot(u, v, self.manifold.dim)
 
     def project(self, x: Tensor) -> Tensor:
         """x/‖x‖. All points are equally near a zero vector, which becomes (1, …, 1)/√n."""
@@ -126,8 +126,8 @@ class SphereGeometry(Geometry):
         return Linearization(lambda v: self.dot(x, v), x.mul, lambda w: self.dot(x.abs() ** 2, w))
 
 
-def _dot(u: Tensor, v: Tensor) -> Tensor:
-    return (u.conj() * v).real.sum(-1, keepdim=True)
+def _dot(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
+    return (u.conj() * v).real.sum(dim, keepdim=True)
 
 
 def _unit(x: Tensor) -> Tensor:

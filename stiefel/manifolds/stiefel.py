@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _formulas, _linalg
+from .. import _formulas, _linalg, _retractions
 from .._cayley import cayley
 from .._derivatives import is_tracked, with_derivatives_of
 from .._devices import is_accelerated, is_recording
@@ -172,18 +172,18 @@ class StiefelGeometry(OrthonormalGeometry):
         if self.retraction == "qr":
             return _linalg.cholesky_qr(x + v)
         if self.retraction == "polar":
-            return _linalg.polar(x, v, longest)
-        return _linalg.geodesic(x, v, not self.canonical)
+            return _retractions.polar(x, v, longest)
+        return _formulas.geodesic(x, v, not self.canonical, squarings=7)
 
     def stable_retract(self, x: Tensor, v: Tensor) -> Tensor:
         """`retract` for a tall X and any finite step, in double precision."""
         forms: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-            "cayley": _linalg.stable_cayley,
+            "cayley": _retractions.stable_cayley,
             "qr": lambda x, v: _linalg.qr(x + v),
-            "polar": _linalg.stable_polar,
-            "exp": partial(_linalg.geodesic, euclidean=not self.canonical, stable=True),
+            "polar": _retractions.stable_polar,
+            "exp": partial(_retractions.stable_geodesic, euclidean=not self.canonical),
         }
-        return _linalg.in_double(forms[self.retraction], x, v)
+        return _retractions.in_double(forms[self.retraction], x, v)
 
 
 @dataclass(frozen=True, repr=False)

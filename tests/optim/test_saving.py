@@ -10,7 +10,7 @@ from torch import nn
 
 import stiefel
 from stiefel import Stiefel, StiefelAdam, StiefelMuon, StiefelSGD, _spectral
-from stiefel._linalg import matrix_sign
+from stiefel._spectral import matrix_sign
 from tests.helpers import point, stable_form
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -41,7 +41,9 @@ class Compiled(Proposal):
         *batch, rows, columns = xs[0].shape
         dtype = xs[0].dtype
         self._given = list(chain(xs, *state, operands.gs))
-        self._packed = self._given if _plain(self._given) else list(map(_pack, self._given))
+        self._packed = self._given
+        if not _plain(self._given):
+            self._packed = [_library.packed(t, t.dtype, t.shape) for t in self._given]
         pointers = list(map(Tensor.data_ptr, self._packed))
         if 0 in pointers or any(moments[0].numel() != math.prod(batch) for moments in state[1:]):
             raise ValueError("a parameter or its state was freed or resized: build a new optimizer")
@@ -81,7 +83,3 @@ def _plain(tensors: list[Tensor]) -> bool:
         and not any(map(Tensor.is_neg, tensors))
         and not (tensors[0].is_complex() and any(map(Tensor.is_conj, tensors)))
     )
-
-
-def _pack(t: Tensor) -> Tensor:
-    return t if _plain([t]) else torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t)
