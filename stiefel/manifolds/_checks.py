@@ -1,6 +1,8 @@
 """From a user's tensors to a geometry's methods, and back."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -34,8 +36,11 @@ def at_point(geometry: Geometry, name: str, x: Tensor, *vectors: Tensor) -> Tens
                 f"{name} got shapes {tuple(x.shape)} and {tuple(v.shape)}: "
                 "a vector has the shape of its point"
             )
+        if v.is_complex() and not x.is_complex():
+            raise TypeError(f"{name} got a real x and a complex vector: convert x to {v.dtype}")
+    dtype = working(reduce(torch.promote_types, (v.dtype for v in vectors), x.dtype))
     with full_precision() if geometry.multiplies else nullcontext():
-        y = method(geometry, widen(x), *(widen(dense(v)) for v in vectors))
+        y = method(geometry, x.to(dtype), *(dense(v).to(dtype) for v in vectors))
     if name in ("residual", "equations"):
         return y
     return _stored(y, vectors[0].dtype.to_real() if name == "inner" else x.dtype)
@@ -47,10 +52,11 @@ def between(geometry: Geometry, name: str, x: Tensor, other: Tensor, *time: Any)
     geometry.check(x, "x")
     geometry.check(other, "v" if name == "exp" else "y")
     rank = min(x.ndim, 2)
-    if other.shape[other.ndim - rank :] != x.shape[x.ndim - rank :] or min(other.ndim, 2) != rank:
+    if other.shape[-2:] != x.shape[-2:]:
+        hint = ". Give each vector of a batch the shape (1, n)" if 1 in (x.ndim, other.ndim) else ""
         raise ValueError(
             f"{name} got shapes {tuple(x.shape)} and {tuple(other.shape)}: the last two dimensions "
-            "are one point and must agree. Give each vector of a batch the shape (1, n)"
+            f"are one point and must agree{hint}"
         )
     dtype = torch.promote_types(x.dtype, other.dtype)
     times = [_times(t, working(dtype).to_real(), x.device) for t in time]
@@ -62,6 +68,7 @@ def between(geometry: Geometry, name: str, x: Tensor, other: Tensor, *time: Any)
             f"{name} got batches of shapes {', '.join(str(tuple(b)) for b in batches)}, which "
             "don't broadcast: for all pairs, index one with [:, None]"
         ) from None
+    _teach_batches(geometry, rank)
     with full_precision():
         x = geometry.admit(x.to(working(dtype)), "x", x.dtype)
         wide = other.to(working(dtype))
@@ -79,12 +86,27 @@ def over_points(geometry: Geometry, points: Any, weights: Any) -> Tensor:
     _require_tensors("mean", points)
     if not (points.ndim and len(points)):
         raise ValueError(f"points has shape {tuple(points.shape)}: stack at least one along axis 0")
-    geometry.check(points[0], "each of the points")
-    stack = widen(points)
-    weights = normalized(weights, stack, min(stack.ndim - 1, 2))
+    geometry.check(points[0], "points[0]")
+    stack, rank = widen(points), min(points.ndim - 1, 2)
+    weights = normalized(weights, stack, rank)
+    _teach_batches(geometry, rank)
     with full_precision():
         m = geometry.mean(geometry.admit_all(stack, points.dtype), weights)
     return _stored(m, points.dtype)
+
+
+def _teach_batches(geometry: Geometry, rank: int) -> None:
+    """Give a user's methods one point at a time, unless they are said to take batches."""
+    if type(geometry) is Geometry and not geometry.manifold.supports_batches:
+        for name in ("project", "residual", "tangent", "inner", "exp", "log"):
+            setattr(geometry, name, partial(_one_by_one, getattr(geometry, name), rank))
+
+
+def _one_by_one(method: Callable[..., Tensor], rank: int, *tensors: Tensor) -> Tensor:
+    tensors = torch.broadcast_tensors(*tensors)
+    if tensors[0].ndim == rank or not tensors[0].numel():
+        return method(*tensors)
+    return torch.stack([_one_by_one(method, rank, *item) for item in zip(*tensors, strict=True)])
 
 
 def _require_tensors(name: str, *given: Any) -> None:
@@ -98,8 +120,8 @@ def _is_finite(x: Tensor) -> Tensor:
 
 
 def _times(t: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(t, complex) or (isinstance(t, Tensor) and t.is_complex()):
-        raise TypeError("t is complex: it is the share of the way from x to y, a real number")
+    if isinstance(t, complex | str | None) or (isinstance(t, Tensor) and t.is_complex()):
+        raise TypeError(f"t is the share of the way from x to y, a real number, not {t!r}")
     return torch.as_tensor(t, dtype=dtype, device=device)
 
 

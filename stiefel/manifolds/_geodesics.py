@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _formulas, _linalg, _logarithms, _retractions, _rotations
-from .._derivatives import require, with_derivatives_of, with_pullback
+from .._derivatives import is_tracked, require, with_derivatives_of, with_pullback
 from .._devices import off_mps
 from .._linalg import is_wide, on_tall, orientation
 from .._polar import nearest
@@ -28,13 +28,10 @@ class Geodesics:
         if is_wide(x):
             x, residual = self.admit(x.mT, proper)
             return x.mT, residual
-        if _rotations.is_compiled(x):
-            return _rotations.compiled_admit(x, proper)
-        e = _linalg.defect(x)
-        residual = e.detach().abs().amax((-2, -1))
-        if proper:
-            residual = torch.maximum(residual, 1 - orientation(x))
-        return _linalg.add_product(x, x, e, -0.5), residual
+        if _rotations.fits(x) and is_tracked(x):  # to round as the kernel does an untracked copy
+            settled = with_derivatives_of(_formulas.settle, lambda x: _admit(x, False)[0], x)
+            return settled, _admit(x.detach(), proper)[1]
+        return _admit(x, proper)
 
     @on_tall
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
@@ -120,10 +117,14 @@ class SubspaceGeodesics(Geodesics):
 
     @on_tall
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.shape[-2] == x.shape[-1]:  # both span the whole space
+            return 0 * (x + y)
         solve = partial(_in_double, _logarithms.subspace_log)
         return root(solve, _formulas.subspace_gap, *torch.broadcast_tensors(x, y))
 
     def _squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.shape[-2] == x.shape[-1]:
+            return super()._squared_distance(x, y)
         return _logarithms.squared_angles(x, y)
 
     def _guess(self, points: Tensor, weights: Tensor) -> Tensor:
@@ -143,6 +144,16 @@ def _in_double(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: T
     if not x.numel():
         return x.clone()
     return function(double(x), double(other)).to(x.dtype)
+
+
+def _admit(x: Tensor, proper: bool) -> tuple[Tensor, Tensor]:
+    if _rotations.is_compiled(x):
+        return _rotations.compiled_admit(x, proper)
+    e = _linalg.defect(x)
+    residual = e.detach().abs().amax((-2, -1))
+    if proper:
+        residual = torch.maximum(residual, 1 - orientation(x))
+    return _linalg.add_product(x, x, e, -0.5), residual
 
 
 def _require_joined(first: Tensor, second: Tensor) -> None:

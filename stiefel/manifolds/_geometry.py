@@ -14,7 +14,7 @@ from .._devices import require_dtype
 from .._roots import root
 from .._spectral import matrix_sign
 from .._vectors import Linear, dot, gaussian, norm
-from ._mean import karcher
+from ._mean import karcher, nudge
 
 # The methods that compute what a public one does, by a quicker way that is right for one geometry.
 _SHORTCUTS = {
@@ -167,14 +167,14 @@ class Geometry:
         )
 
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        v = self.log(x, y)
+        v = self.log(*torch.broadcast_tensors(x, y))
         return self.inner(x.expand_as(v), v, v)
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         return length(self.squared_distance(x, y))
 
     def geodesic(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
-        v = self.log(x, y) * t
+        v = self.log(*torch.broadcast_tensors(x, y)) * t
         return self.exp(x.expand_as(v), v)
 
     def mean(self, points: Tensor, weights: Tensor) -> Tensor:
@@ -183,11 +183,16 @@ class Geometry:
         def descent(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:
             return (torch.stack([self.log(m, x) for x in points]) * weights).sum(0)
 
+        def step(m: Tensor, v: Tensor) -> Tensor:
+            return self.project(self.exp(m, self.tangent(m, v)))
+
         def solve(stack: Tensor, weights: Tensor) -> Tensor:
             if stack.ndim > points.ndim:  # under `torch.vmap`
                 return torch.stack(list(map(solve, stack, weights)))
-            start = stack[weights.flatten(1).sum(1).argmax()].clone()
-            return karcher(lambda m: descent(m, stack, weights), self.exp, start)
+            start = stack[weights.flatten(1).sum(1).argmax()]
+            spread = torch.stack([self.log(start, x) for x in stack]).abs().amax(0).mean()
+            start = step(start, nudge(start) * spread)
+            return karcher(lambda m: descent(m, stack, weights), step, start)
 
         def equation(m: Tensor, stack: Tensor, weights: Tensor) -> Tensor:
             if stack.ndim > points.ndim:

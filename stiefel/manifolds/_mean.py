@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .._derivatives import Function, require
 from .._roots import root
+from .._vectors import gaussian, norm
 
 _ITERATIONS = 1000
+_NUDGE = 0.01
 
 
 def normalized(weights: Any, points: Tensor, rank: int) -> Tensor:
@@ -18,17 +20,27 @@ def normalized(weights: Any, points: Tensor, rank: int) -> Tensor:
     if weights is None:
         weights = torch.ones(len(points), dtype=dtype, device=points.device)
     elif not isinstance(weights, Tensor):
-        weights = torch.tensor(weights, dtype=dtype)
+        weights = torch.tensor(weights, dtype=torch.float64, device="cpu")
     if weights.is_complex() or not weights.ndim or weights.shape != shape[: weights.ndim]:
         raise ValueError(
             f"weights is {weights.dtype} of shape {tuple(weights.shape)}: it needs a real number "
             f"for each point, in shape {tuple(shape)} or its first dimensions"
         )
-    weights = weights.to(points.device, dtype)
-    total = weights.sum(0)
-    usable = (weights >= 0).all(0) & (total > 0) & total.isfinite()
+    weights = weights if weights.dtype == torch.float64 else weights.to(dtype)
+    largest = weights.detach().amax(0)
+    usable = (weights >= 0).all(0) & (largest > 0) & largest.isfinite()
     require(usable, lambda item: f"weights{item} must be finite, not negative and not all zero")
-    return (weights / total).reshape(*weights.shape, *[1] * (points.ndim - weights.ndim))
+    weights = (weights / largest).to(dtype).to(points.device)
+    return (weights / weights.sum(0)).reshape(*weights.shape, *[1] * (points.ndim - weights.ndim))
+
+
+def nudge(m: Tensor) -> Tensor:
+    """A short vector in no special direction, which is the same for every matrix of a batch.
+
+    Among symmetric points the obvious start may be a saddle, and a descent from beside it leaves.
+    """
+    noise = gaussian(m.new_empty(m.shape[-2:]), torch.Generator().manual_seed(0))
+    return (noise * (_NUDGE / norm(noise))).expand_as(m)
 
 
 def batched_mean(
@@ -53,7 +65,8 @@ def batched_mean(
         return weighted_sum(log(m.unsqueeze(-3), points), weights)
 
     def solve(points: Tensor, weights: Tensor) -> Tensor:
-        m = karcher(lambda m: descent(m, points, weights), exp, guess(points, weights))
+        start = guess(points, weights)
+        m = karcher(lambda m: descent(m, points, weights), exp, exp(start, nudge(start)))
         return align(m, points)
 
     def equation(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:

@@ -72,7 +72,8 @@ class SphereGeometry(Geometry):
     def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         vectors = points.movedim(self._axis(points[0]), -1)
         squares = _dot(vectors, vectors)
-        self.require_near((squares.detach() - 1).abs().flatten(1).amax(1), "points", dtype)
+        if squares.numel():
+            self.require_near((squares.detach() - 1).abs().flatten(1).amax(1), "points", dtype)
         return (vectors * squares.rsqrt()).movedim(-1, self._axis(points[0]))
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:

@@ -140,7 +140,7 @@ def _optional_names(report: Report, m: Manifold, x: Tensor, draw: Callable[[], T
             alone = torch.stack(list(map(method, *arguments)))
             together = method(*map(torch.stack, arguments))
             cause = f"supports_batches is set, and {name} mixes the matrices of a batch"
-            same(f"{name} of a batch", together, alone, norm(alone) or 1.0, cause)
+            same(f"{name} of a batch", together, alone, max(norm(alone), size), cause)
     if "weingarten" in geometry.overridden:
         g = draw()
         normal = g - geometry.cotangent(x, g)

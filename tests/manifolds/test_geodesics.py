@@ -20,6 +20,7 @@ from stiefel import (
     Sphere,
     Stiefel,
 )
+from stiefel.testing import check_manifold
 
 REAL, COMPLEX = torch.float64, torch.complex128
 SO, FLAT = SpecialOrthogonal(), Stiefel(metric="euclidean")
@@ -201,6 +202,7 @@ def test_all_pairs_and_many_times(m, shape):
     near(m.dist(points[0], path), table[0, 1] * table.new_tensor([0, 0.5, 1]), 1e-12)
     assert m.log(points[:0], points[0]).shape == (0, *shape)
     assert m.dist(points[:0], points[0]).shape == (0,)
+    assert m.mean(points[:, None][:, :0]).shape == (0, *shape)
 
 
 @each_manifold
@@ -226,6 +228,90 @@ def test_means_with_a_known_answer():
     np.testing.assert_allclose(Sphere(0).mean(rotations), Sphere(-2).mean(rotations), atol=1e-14)
     spread = SO.random(500, 3, 3, dtype=REAL)
     assert SO.log(SO.mean(spread), spread).mean(0).abs().max() < 1e-13
+
+
+class Globe(Manifold):
+    """The sphere, as a user writes it for one point."""
+
+    def project(self, x):
+        return x / x.norm()
+
+    def residual(self, x):
+        return (x.norm() - 1).abs()
+
+    def tangent(self, x, v):
+        return v - x * (x * v).sum()
+
+    def retract(self, x, v):
+        return self.project(x + v)
+
+    def exp(self, x, v):
+        return x * v.norm().cos() + v * (v.norm() / math.pi).sinc()
+
+    def log(self, x, y):
+        k = self.tangent(x, y)
+        return k / (k.norm().atan2((x * y).sum()) / math.pi).sinc()
+
+
+@pytest.mark.parametrize("m", [Sphere(-2), Stiefel(), FLAT, Globe()], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float32, REAL])
+@pytest.mark.parametrize("count", [3, 5])
+def test_the_mean_of_points_around_the_equator_is_a_pole(m, dtype, count):
+    angles = torch.arange(count, dtype=dtype) * (2 * math.pi / count)
+    points = torch.stack([angles.cos(), angles.sin(), 0 * angles], 1)[..., None]
+    near(m.mean(points).abs(), [[0], [0], [1]], 200 * torch.finfo(dtype).eps)
+
+
+def test_a_manifold_for_one_point_gets_one_at_a_time():
+    m, reference = Globe(), Sphere(-2)
+    x = reference.project(torch.rand(3, 2, 4, 1, dtype=REAL))
+    times = torch.tensor([[0.2], [0.7]])
+    assert_close(m.dist(x[:, :1], x[0]), reference.dist(x[:, :1], x[0]))
+    assert_close(m.geodesic(x[0], x[1], times), reference.geodesic(x[0], x[1], times))
+    assert_close(m.mean(x), reference.mean(x))
+    a, b = x[0, :, :, 0]
+    assert_close(m.geodesic(a, b, times), Sphere().geodesic(a, b, times))
+    x[2, 1] *= 2
+    with pytest.raises(ValueError, match=r"y \(item \[2, 1\]\) is not on Globe"):
+        m.dist(x[0], x)
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1e308])
+def test_weights_of_any_size(unit):
+    points = SO.random(2, 3, 3)
+    for weights in ([unit, unit], torch.tensor([unit, unit], dtype=REAL)):
+        near(SO.mean(points, weights), SO.geodesic(*points, 0.5), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, REAL])
+@pytest.mark.parametrize("shape", [(3, 3), (50, 3, 3), (4, 4)])
+def test_a_point_has_no_gradient_towards_its_copy(dtype, shape):
+    x = SO.random(shape, dtype=dtype).requires_grad_()
+    distance = SO.dist(x, x.detach())
+    assert distance.max() < 2e-12 and not torch.autograd.grad(distance.sum(), x)[0].any()
+
+
+def test_square_matrices_are_all_one_subspace():
+    x, y = Grassmann().random(2, 3, 3, dtype=REAL).requires_grad_()
+    assert Grassmann().dist(x.detach(), y.detach()) == 0
+    assert not torch.autograd.grad(Grassmann().dist(x, y), x)[0].any()
+    check_manifold(Grassmann(), 3, 3)
+
+
+@each_manifold
+def test_a_vector_of_another_precision(m, shape):
+    x = m.random(shape, dtype=REAL)
+    v = vector(m, x, 0.3).float()
+    for method in (m.retract, m.tangent, m.gradient, m.exp):
+        near(method(x, v), method(x, v.double()), 1e-7)
+        near(method(x.float(), v.double()), method(x, v.double()), 1e-5)
+
+
+def test_a_complex_vector_at_a_real_point_is_refused():
+    with pytest.raises(TypeError, match="real x and a complex vector"):
+        Sphere().retract(torch.eye(2), torch.eye(2) * 1j)
+    with pytest.raises(TypeError, match="a real number, not 'a'"):
+        Sphere().geodesic(torch.eye(2), torch.eye(2), "a")
 
 
 @each_manifold

@@ -155,7 +155,7 @@ def test_retract_needs_no_slow_call(kind, retraction):
 @pytest.fixture
 def emulated(monkeypatch):
     monkeypatch.setattr(_devices, "emulated", True)
-    monkeypatch.setattr(stiefel._step.kernel._library, "module", None)
+    monkeypatch.setattr(stiefel._cpp._library, "module", None)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -197,7 +197,7 @@ def test_muon_needs_no_factorization_at_any_rank(monkeypatch, device, rank, dtyp
     scales = torch.logspace(0, -1.5, rank, device=device)
     g = torch.randn_like(start[:, :rank]) * scales @ torch.randn_like(start[:rank])
     monkeypatch.setattr(_devices, "emulated", True)
-    monkeypatch.setattr(stiefel._step.kernel._library, "module", None)
+    monkeypatch.setattr(stiefel._cpp._library, "module", None)
     x = start.clone()
     stiefel.StiefelMuon([x], 1e-2).step(grads=[g])
     skew = exact(g) @ exact(start).mH - exact(start) @ exact(g).mH
