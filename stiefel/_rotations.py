@@ -11,7 +11,7 @@ from ._angles import angle_over_sine
 from ._cpp import _library
 from ._derivatives import is_tracked
 
-_ADMIT, _LOG, _NEAREST = range(3)  # the tasks of C++'s `Turns`
+_RESIDUAL, _REPAIR, _LOG, _NEAREST = range(4)  # the tasks of C++'s `Turns`
 
 
 def fits(x: Tensor) -> bool:
@@ -25,10 +25,14 @@ def is_compiled(*stacks: Tensor) -> bool:
     )
 
 
-def compiled_admit(x: Tensor, proper: bool) -> tuple[Tensor, Tensor]:
-    """`x` after a Newton–Schulz step, and its residual."""
-    residual = x.new_empty(x.shape[:-2])
-    return _run(_ADMIT, x.shape, x, proper, residual.data_ptr(), 1)[0], residual
+def compiled_residual(x: Tensor, proper: bool) -> Tensor:
+    """max|XᵀX − I|, and if `proper` at least 2 for a reflection."""
+    return _run(_RESIDUAL, x.shape, x, proper)[0]
+
+
+def compiled_repair(x: Tensor) -> Tensor:
+    """`x` after a Newton–Schulz step."""
+    return _run(_REPAIR, x.shape, x, False)[0]
 
 
 def compiled_nearest(z: Tensor, proper: bool) -> tuple[Tensor, bool]:
@@ -46,8 +50,9 @@ def compiled_log(x: Tensor, y: Tensor) -> tuple[Tensor, bool]:
 def _run(
     task: int, shape: torch.Size, x: Tensor, proper: bool, other: int = 0, other_step: int = 0
 ) -> tuple[Tensor, bool]:
-    (x, step), out = _packed(x, shape, x.dtype), x.new_empty(shape)
-    setting = x.dtype == torch.float32, torch.get_num_threads(), task, proper, out.numel() // 9
+    x, step = _packed(x, shape, x.dtype)
+    out = x.new_empty(shape[:-2] if task == _RESIDUAL else shape)
+    setting = x.dtype == torch.float32, torch.get_num_threads(), task, proper, shape.numel() // 9
     operands = x.data_ptr(), step, other, other_step, out.data_ptr()
     return out, _library.module.on_rotations(*setting, *operands)
 

@@ -73,9 +73,9 @@ struct Multiplication {
   int symmetry;
 };
 
-// A task on `count` 3 × 3 matrices. `other` is a second matrix for `log`, and the residual for `admit`.
+// A task on `count` 3 × 3 matrices. `other` is the second matrix of `log`.
 struct Turns {
-  enum { admit, log, nearest };
+  enum { residual, repair, log, nearest };
   int single, threads, task, proper;
   long count;
   unsigned long long x, other, out;

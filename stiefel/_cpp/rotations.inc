@@ -50,13 +50,16 @@ INLINE double determinant(const Three& x) {
   return dot(x.at[0], normal);
 }
 
-// Takes a Newton–Schulz step, and returns max|XᵀX − I| before it.
-INLINE double settle(Three& x) {
+INLINE Three defect(const Three& x) {
   Three e = x.transposed() * x;
   for (int i = 0; i < 3; ++i) e.at[i][i] -= 1;
-  const Three change = x * e;
-  x = Three::of([&](int i, int j) { return x.at[i][j] - change.at[i][j] / 2; });
-  return e.largest();
+  return e;
+}
+
+// After a Newton–Schulz step.
+INLINE Three repaired(const Three& x) {
+  const Three change = x * defect(x);
+  return Three::of([&](int i, int j) { return x.at[i][j] - change.at[i][j] / 2; });
 }
 
 // As `_rotations.log`. It is NaN between determinants of opposite signs.
@@ -110,11 +113,10 @@ Three nearest(const Three& z, bool proper) {
   }
   const double sign = !proper && determinant(u) < 0 ? -1 : 1;
   for (int k = 0; k < 3; ++k) u.at[last][k] = sign * cross(u.at[first], u.at[second], k);
-  Three y = u.transposed() * v;
-  return settle(y), y;
+  return repaired(u.transposed() * v);
 }
 
-// Returns whether every result is a number.
+// Returns whether every matrix that it writes holds numbers.
 template <class T>
 bool on_rotations(const Turns& job) {
   const int threads = job.count < 256 ? 1 : job.threads;
@@ -122,14 +124,14 @@ bool on_rotations(const Turns& job) {
   in_parallel(threads, [&](int part) {
     for (long i = job.count * part / threads; i < job.count * (part + 1) / threads; ++i) {
       Three x = Three::load((const T*)job.x + i * job.x_step);
-      T* const other = (T*)job.other + i * job.other_step;
-      if (job.task == Turns::nearest) x = nearest(x, job.proper);
-      else if (job.task == Turns::log) x = logarithm(x, Three::load(other));
-      else {
-        const bool reflects = job.proper && determinant(x) < 0;
-        const double residual = settle(x);
-        *other = T(reflects && residual < 2 ? 2 : residual);
+      if (job.task == Turns::residual) {
+        const double residual = defect(x).largest();
+        ((T*)job.out)[i] = T(job.proper && residual < 2 && determinant(x) < 0 ? 2 : residual);
+        continue;
       }
+      if (job.task == Turns::nearest) x = nearest(x, job.proper);
+      else if (job.task == Turns::log) x = logarithm(x, Three::load((const T*)job.other + i * job.other_step));
+      else x = repaired(x);
       if (x.at[0][0] != x.at[0][0]) found = false;
       x.store((T*)job.out + 9 * i);
     }

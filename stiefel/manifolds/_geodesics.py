@@ -13,6 +13,7 @@ from .._linalg import is_wide, on_tall, orientation
 from .._polar import nearest
 from .._precision import double
 from .._roots import root
+from .._torch import has_values
 from ._geometry import ambient_inner
 from ._mean import batched_mean, weighted_sum
 
@@ -28,10 +29,10 @@ class Geodesics:
         if is_wide(x):
             x, residual = self.admit(x.mT, proper)
             return x.mT, residual
-        if _rotations.fits(x) and is_tracked(x):  # to round as the kernel does an untracked copy
-            settled = with_derivatives_of(_formulas.settle, lambda x: _admit(x, False)[0], x)
-            return settled, _admit(x.detach(), proper)[1]
-        return _admit(x, proper)
+        residual = _residual(x.detach(), proper)
+        if is_tracked(x):
+            return with_derivatives_of(_formulas.settle, _settled, x), residual
+        return _settled(x, residual), residual
 
     @on_tall
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
@@ -146,14 +147,19 @@ def _in_double(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: T
     return function(double(x), double(other)).to(x.dtype)
 
 
-def _admit(x: Tensor, proper: bool) -> tuple[Tensor, Tensor]:
+def _residual(x: Tensor, proper: bool) -> Tensor:
     if _rotations.is_compiled(x):
-        return _rotations.compiled_admit(x, proper)
-    e = _linalg.defect(x)
-    residual = e.detach().abs().amax((-2, -1))
-    if proper:
-        residual = torch.maximum(residual, 1 - orientation(x))
-    return _linalg.add_product(x, x, e, -0.5), residual
+        return _rotations.compiled_residual(x, proper)
+    residual = _linalg.defect(x).abs().amax((-2, -1))
+    return torch.maximum(residual, 1 - orientation(x)) if proper else residual
+
+
+def _settled(x: Tensor, residual: Tensor | None = None) -> Tensor:
+    """`x` after a Newton–Schulz step, or itself and no copy if it is exact to its last digits."""
+    residual = _residual(x, False) if residual is None else residual
+    if has_values(x) and (residual <= 16 * torch.finfo(x.dtype).eps).all():
+        return x
+    return _rotations.compiled_repair(x) if _rotations.is_compiled(x) else _linalg.repair(x)
 
 
 def _require_joined(first: Tensor, second: Tensor) -> None:

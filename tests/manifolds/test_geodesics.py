@@ -150,6 +150,13 @@ def test_points_that_are_close(m, shape):
     assert not m.dist(x, x).any() and not m.log(x, x).any()
 
 
+@each_manifold
+def test_points_that_were_stored_with_few_digits(m, shape):
+    x = m.random(4, *shape, dtype=REAL)
+    x, y = (t.float().double() for t in (x, m.exp(x, vector(m, x, 0.5))))
+    near(m.log(x, y), m.log(m.project(x), m.project(y)), 1e-12)
+
+
 @pytest.mark.parametrize("size", [3, 5])
 def test_a_small_turn_from_the_identity_keeps_all_its_digits(size):
     a = turn([1e-9], size)

@@ -172,6 +172,14 @@ def test_singular_mass(cli, data):
     assert "bcsstm01.mtx is singular" in line
 
 
+def test_sparse_pca_of_wine_against_slsqp(cli, data):
+    settings = f"data={data / 'tables/wine.data'}", "columns=1:", "standardize=true", "mu=1"
+    result = cli.run("sparse_pca", *(f"problem.{setting}" for setting in settings))
+    assert result["status"] == "converged" and result["steps"] > 0
+    assert result["objective"] == pytest.approx(-1.84506045, abs=1e-7)
+    assert (np.load("out/solution.npy") == 0).any()
+
+
 def test_sparse_pca_of_columns_in_unlike_units(cli, data):
     path = data / "tables/wdbc.data"
     result = cli.run("sparse_pca", f"problem.data={path}", "problem.columns=2:")
