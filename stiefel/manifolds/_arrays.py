@@ -28,7 +28,8 @@ def takes_arrays(method: _Method) -> _Method:
 
 
 def _is_arrays(a: Any) -> bool:
-    return isinstance(a[0] if isinstance(a, list | tuple) and a else a, np.ndarray)
+    # torch 2.9 can't compile `list | tuple`.
+    return isinstance(a[0] if isinstance(a, (list, tuple)) and a else a, np.ndarray)
 
 
 def _converted(a: Any, device: torch.device | None) -> Any:

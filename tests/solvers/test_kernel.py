@@ -54,7 +54,7 @@ def test_the_geometry(level, manifold, batch, p, extra, dtype, length):
 def test_what_the_kernel_declines_is_left_to_torch(level):
     x = Stiefel().random(9, 3)
     geometry, v = quickened(geometry_of(Stiefel()), x), Stiefel().tangent(x, torch.randn(9, 3))
-    torch.testing.assert_close(geometry.move(x, 5 * v), Stiefel().retract(x, 5 * v))
+    assert torch.equal(geometry.move(x, 5 * v), geometry_of(Stiefel()).move(x, 5 * v))
     for scale in (1e-30, 1e30):
         assert geometry.measure(x, v * scale)[1] / scale == pytest.approx(
             geometry.measure(x, v)[1], rel=1e-5
