@@ -36,7 +36,7 @@ def at_point(geometry: Geometry, name: str, x: Tensor, *vectors: Tensor) -> Tens
                 f"{name} got shapes {tuple(x.shape)} and {tuple(v.shape)}: "
                 "a vector has the shape of its point"
             )
-        if v.is_complex() and not x.is_complex():
+        if v.is_complex() and not x.is_complex() and name != "inner":  # whose result is real
             raise TypeError(f"{name} got a real x and a complex vector: convert x to {v.dtype}")
     dtype = working(reduce(torch.promote_types, (v.dtype for v in vectors), x.dtype))
     with full_precision() if geometry.multiplies else nullcontext():

@@ -25,6 +25,12 @@ def test_adam_scales_each_vector_on_its_own(device):
     assert (y - x).norm(dim=1).tolist() == pytest.approx([1e-3 * 5**0.5] * 2, rel=1e-3)
 
 
+def test_inner_takes_complex_vectors_at_a_real_point(device):
+    x = torch.tensor([[1.0, 0.0]], device=device)
+    u = torch.tensor([[1j, 2 + 3j]], device=device)
+    assert Sphere().inner(x, u, u).item() == pytest.approx(14)
+
+
 def test_bad_input_is_refused():
     with pytest.raises(TypeError, match="one axis"):
         Sphere((0, 1))
