@@ -18,7 +18,7 @@ from .._polar import nearest
 from .._precision import double
 from .._series import Series
 from .._spectral import spectral
-from .._torch import has_values
+from .._torch import has_values, is_intercepted
 from .._vectors import norm
 from ._checks import at_point
 from ._geodesics import Geodesics
@@ -137,9 +137,9 @@ class StiefelGeometry(OrthonormalGeometry):
     @on_tall
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         """The point reached from `x` along the tangent vector `v`, however long `v` is."""
-        x = _formulas.settle(x)
         if not is_tracked(x, v):
-            return self._retract(x, v)
+            return self._retract(x if _is_surely_exact(x) else _formulas.settle(x), v)
+        x = _formulas.settle(x)
         formula = partial(_formulas.retraction, self.retraction, not self.canonical)
         return with_derivatives_of(formula, self._retract, *torch.broadcast_tensors(x, v))
 
@@ -184,6 +184,14 @@ class StiefelGeometry(OrthonormalGeometry):
             "exp": partial(_retractions.stable_geodesic, euclidean=not self.canonical),
         }
         return _retractions.in_double(forms[self.retraction], x, v)
+
+
+def _is_surely_exact(x: Tensor) -> bool:
+    """Whether a tall X needs no repair, where asking is cheaper than making one."""
+    if is_accelerated(x) or is_intercepted() or not has_values(x):
+        return False
+    exact = _linalg.defect_limits(x.dtype, x.shape[-1])[0]
+    return x.numel() == 0 or bool(_linalg.rough_defect(x, _linalg.gram(x)).abs().max() <= exact)
 
 
 @dataclass(frozen=True, repr=False)
