@@ -9,9 +9,26 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from stiefel import Manifold
 from stiefel.optim import _transaction
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
+
+
+class UnitNorm(Manifold):
+    """The sphere, as a user writes it for one point."""
+
+    def project(self, x):
+        return x / x.norm()
+
+    def residual(self, x):
+        return (x.norm() - 1).abs()
+
+    def tangent(self, x, v):
+        return v - x * (x * v).sum()
+
+    def retract(self, x, v):
+        return self.project(x + v)
 
 
 def exact(x):

@@ -1,5 +1,6 @@
-// What a solver asks of Stiefel at each iterate, as `manifolds/stiefel.py` has it, for a contiguous
-// stack of tall real matrices. native.cpp includes this after matrix.inc, once for each instruction set.
+// What a solver asks of Stiefel at each iterate, as `manifolds/_orthonormal.py` has it, for a
+// contiguous stack of tall real matrices. native.cpp includes this after matrix.inc, once for each
+// instruction set.
 
 template <class T>
 class Bases {

@@ -11,7 +11,7 @@ from .._angles import angle_over_sine, cosine, sinc
 from .._derivatives import require
 from .._vectors import Linear
 from ._geometry import Geometry, Linearization, matrix_dims
-from ._mean import batched_mean
+from ._mean import batched_mean, weighted_sum
 from .base import BuiltIn
 
 
@@ -40,7 +40,7 @@ class SphereGeometry(Geometry):
 
     def normalize(self, x: Tensor) -> Tensor:
         x = x / x.detach().abs().amax(self.manifold.dim, keepdim=True)  # or squares could overflow
-        return x * self.dot(x, x).rsqrt()
+        return _unit(x, self.manifold.dim)
 
     polish = normalize
 
@@ -131,8 +131,8 @@ def _dot(u: Tensor, v: Tensor, dim: int = -1) -> Tensor:
     return (u.conj() * v).real.sum(dim, keepdim=True)
 
 
-def _unit(x: Tensor) -> Tensor:
-    return x * _dot(x, x).rsqrt()
+def _unit(x: Tensor, dim: int = -1) -> Tensor:
+    return x * _dot(x, x, dim).rsqrt()
 
 
 def _exp(x: Tensor, v: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ def _any_tangent(x: Tensor) -> Tensor:
 
 
 def _chordal_mean(points: Tensor, weights: Tensor) -> Tensor:
-    total = (points * weights).sum(-3)
+    total = weighted_sum(points, weights)
     return _unit(torch.where(_dot(total, total) > 1e-12, total, points[..., 0, :, :]))
 
 

@@ -40,10 +40,10 @@ def check_manifold(
         if not report.failures:
             v = draw()
             v = manifold.tangent(x, v * (0.2 * (norm(x) or 1.0) / norm(v)))
-            if _has_geodesics(manifold, x):
+            if has_geodesics := _has_geodesics(manifold, x):
                 _geodesics(report, manifold, x, v)
             if gradients:
-                _gradients(report, manifold, x, v, draw)
+                _gradients(report, manifold, x, v, draw, has_geodesics)
     return report
 
 
@@ -172,7 +172,12 @@ def _geodesics(report: Report, m: Manifold, x: Tensor, v: Tensor) -> None:
 
 
 def _gradients(
-    report: Report, m: Manifold, x: Tensor, v: Tensor, draw: Callable[[], Tensor]
+    report: Report,
+    m: Manifold,
+    x: Tensor,
+    v: Tensor,
+    draw: Callable[[], Tensor],
+    has_geodesics: bool,
 ) -> None:
     """Autograd against central differences, at a point and a zero vector, and away from both."""
     eps, size, y = torch.finfo(x.dtype).eps, norm(x) or 1.0, m.retract(x, v)
@@ -189,7 +194,7 @@ def _gradients(
         "inner": lambda t: m.inner(x + t * u, v + t * u, u),
         "transport": lambda t: m.transport(x, y + t * m.tangent(y, g), v + t * u),
     }
-    if _has_geodesics(m, x):
+    if has_geodesics:
         curves["exp at a zero vector"] = lambda t: m.exp(x, t * u)
         curves["exp"] = lambda t: m.exp(x, v + t * u)
         curves["log at the same point"] = lambda t: m.log(x, x + t * u)

@@ -65,7 +65,8 @@ def test_every_weight_that_is_used_or_saved_is_on_the_manifold(tmp_path, average
     assert max([*model.errors, orthogonality_error(model.net[0].weight)]) <= 1e-5
     assert (model.net[0].weight - constrained().net[0].weight).norm() > 0.5
     # The state of torch 2.9's own scheduler for SWA holds a method.
-    saved = torch.load(tmp_path / "epoch=3.ckpt", weights_only=average != "swa")
+    plain = average != "swa" or torch.__version__ >= "2.13"
+    saved = torch.load(tmp_path / "epoch=3.ckpt", weights_only=plain)
     assert orthogonality_error(saved["state_dict"]["net.0.weight"]) <= 1e-5
     assert saved["stiefel_constraints"] == stiefel.get_constraints(model)
     assert 0 < trainer.callback_metrics["stiefel/residual"] <= 1e-5

@@ -21,6 +21,7 @@ from stiefel import (
     Stiefel,
 )
 from stiefel.testing import check_manifold
+from tests.helpers import UnitNorm
 
 REAL, COMPLEX = torch.float64, torch.complex128
 SO, FLAT = SpecialOrthogonal(), Stiefel(metric="euclidean")
@@ -237,21 +238,7 @@ def test_means_with_a_known_answer():
     assert SO.log(SO.mean(spread), spread).mean(0).abs().max() < 1e-13
 
 
-class Globe(Manifold):
-    """The sphere, as a user writes it for one point."""
-
-    def project(self, x):
-        return x / x.norm()
-
-    def residual(self, x):
-        return (x.norm() - 1).abs()
-
-    def tangent(self, x, v):
-        return v - x * (x * v).sum()
-
-    def retract(self, x, v):
-        return self.project(x + v)
-
+class Globe(UnitNorm):
     def exp(self, x, v):
         return x * v.norm().cos() + v * (v.norm() / math.pi).sinc()
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import stiefel
 from stiefel import RiemannianAdam, RiemannianSGD, Stiefel, StiefelAdam, StiefelMuon, StiefelSGD
-from tests.helpers import dense_cayley, exact, orthogonality_error, point
+from tests.helpers import UnitNorm, dense_cayley, exact, orthogonality_error, point
 
 each_optimizer = pytest.mark.parametrize("optimizer", [StiefelSGD, StiefelAdam, StiefelMuon])
 
@@ -128,19 +128,6 @@ def test_a_subclass_of_stiefel_keeps_its_own_retraction(path, device):
 
 @each_optimizer
 def test_a_users_manifold_needs_no_batches(device, optimizer):
-    class UnitNorm(stiefel.Manifold):
-        def project(self, x):
-            return x / x.norm()
-
-        def residual(self, x):
-            return (x.norm() - 1).abs()
-
-        def tangent(self, x, v):
-            return v - x * (x * v).sum()
-
-        def retract(self, x, v):
-            return self.project(x + v)
-
     xs = [UnitNorm().random(shape, device=device).requires_grad_() for shape in [4, (2, 2), (2, 2)]]
     opt = optimizer(xs, 0.05, manifold=UnitNorm())
     for _ in range(300):
