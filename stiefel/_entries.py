@@ -56,6 +56,9 @@ def _entries(x: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
     """The indices, one tensor a sparse dimension, and the values of a tensor's stored entries."""
     if x.layout != torch.sparse_csr:
         x = x.to_sparse_coo()
+        if x.requires_grad:  # autograd follows the values only of a coalesced tensor
+            x = x.coalesce()
+            return tuple(x.indices()), x.values()
         return tuple(coo_indices(x)), coo_values(x)
     rows = torch.repeat_interleave(x.crow_indices().diff().long(), output_size=len(x.values()))
     return (rows, x.col_indices().long()), x.values()
@@ -76,7 +79,7 @@ def values_on(x: Tensor, v: Tensor) -> Tensor:
     if v.layout == torch.strided or v.sparse_dim() != x.sparse_dim():
         return v.to_dense()[_entries(x)[0]]
     if v.layout == x.layout and all(map(_same, stored_indices(x), stored_indices(v))):
-        return coo_values(v) if v.layout == torch.sparse_coo else v.values()
+        return _entries(v)[1] if v.layout == torch.sparse_coo else v.values()
     (own, template), (given, values) = _entries(x), _entries(v)
     result = torch.zeros_like(template, dtype=v.dtype)
     if len(template) == 0:

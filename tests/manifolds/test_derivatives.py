@@ -100,6 +100,24 @@ def test_vmap_and_grad(device, case, name):
         torch.testing.assert_close(row, gradient)
 
 
+@pytest.mark.parametrize("dtype", [REAL, COMPLEX])
+@pytest.mark.parametrize("columns", [[1, 0, 2], [1, 2, 2]], ids=["the same pattern", "another"])
+@pytest.mark.parametrize(
+    "name", ["project", "tangent", "gradient", "retract", "inner", "transport"]
+)
+def test_derivatives_through_sparse_tensors(name, columns, dtype):
+    def function(*values):
+        x, v = (
+            torch.sparse_coo_tensor([[0, 1, 1], places], entries, (2, 3), check_invariants=True)
+            for places, entries in zip(([1, 0, 2], columns), values, strict=True)
+        )
+        arguments = {"project": [x], "inner": [x, x, v], "transport": [x, x, v]}.get(name, [x, v])
+        return getattr(SparseSupport(), name)(*arguments).to_dense()
+
+    values = [torch.randn(3, dtype=dtype, requires_grad=True) for _ in range(2)]
+    assert gradcheck(function, values)  # torch's own sparse constructor fails gradgradcheck
+
+
 @pytest.mark.parametrize("m", [Stiefel(), SpecialOrthogonal()], ids=repr)
 @pytest.mark.parametrize("values", [(1, 1, 1), (2, 2, 2), (1, 1, 3), (1, 1, 1, 3), (3, 1e-9, 2)])
 def test_project_at_equal_singular_values(m, values):
