@@ -24,6 +24,7 @@ OPTIMIZERS = {
     "RiemannianAdam": {"lr": 0.02, "weight_decay": 0.1, "decoupled_weight_decay": True},
     "StiefelAdam": {"lr": 0.02, "amsgrad": True, "capturable": True},
     "StiefelMuon": {"lr": 0.05, "weight_decay": 0.1},
+    "StiefelAdamW": {"lr": 0.02, "scale": "matrix", "constrained_lr_scale": 2.0},
 }
 
 
@@ -67,6 +68,55 @@ def train(optimizer, steps):
     for _ in range(steps):
         optimizer.step(grads=[(3 * p.detach().to_dense().flip(0) + 1).sin() for p in params])
     return [p.detach().to_dense().clone() for p in params]
+
+
+def enforced():
+    """A model with no sparse weight, and torch's AdamW keeping its constraints."""
+    model = network()
+    del model.sparse
+    return model, stiefel.enforce(torch.optim.AdamW(model.parameters(), lr=0.02), model)
+
+
+def train_enforced(model, optimizer):
+    """One step as in `train`, from `.grad`. Returns the weights."""
+    for p in model.parameters():
+        p.grad = (3 * p.detach().flip(0) + 1).sin()
+    optimizer.step()
+    return [p.detach().clone() for p in model.parameters()]
+
+
+def layers():
+    """Each layer, with an input for it."""
+    like = {"dtype": torch.float64}
+    rotated = stiefel.nn.Rotated(nn.Linear(5, 4, **like), block_size=2, side="both")
+    with torch.no_grad():
+        for p in stiefel.nn.rotations(rotated).values():
+            p.copy_(stiefel.Stiefel().random(*p.shape, **like))
+    found = {
+        "Rotated": (rotated, (3, 5)),
+        "OrthogonalLinear": (stiefel.nn.OrthogonalLinear(5, 4, **like), (3, 5)),
+        "OrthogonalConv2d": (stiefel.nn.OrthogonalConv2d(2, 3, 2, **like), (1, 2, 3, 3)),
+        "OrthogonalRNN": (stiefel.nn.OrthogonalRNN(2, 3, **like), (4, 1, 2)),
+        "SparseLinear": (stiefel.nn.SparseLinear(torch.randn(4, 5, **like).tril()), (3, 5)),
+    }
+    return {name: (layer, torch.randn(shape, **like)) for name, (layer, shape) in found.items()}
+
+
+def results():
+    """What `minimize` gives: for one problem, with a constraint, for a batch, and to a callback."""
+    weights, sphere, states = torch.arange(1.0, 5).double(), stiefel.Sphere(), []
+    x0 = sphere.random(3, 4, dtype=torch.float64)
+
+    def fun(x):
+        return (weights * x * x).sum(-1)
+
+    half = {"type": "eq", "fun": lambda x: x[1] - 0.5}
+    return {
+        "one": stiefel.minimize(fun, x0[0], sphere, callback=states.append),
+        "constrained": stiefel.minimize(fun, x0[0], sphere, constraints=half),
+        "batch": stiefel.minimize(fun, x0, sphere, batch_dims=1),
+        "state": states[0],
+    }
 
 
 def exercise(manifold, z):
@@ -121,6 +171,28 @@ def record(folder):
         saved = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
         later = [train(optimizer, 1) for _ in range(2)]
         torch.save({**saved, "later": later}, folder / f"{name}-state.pt")
+
+    model, optimizer = enforced()
+    for _ in range(3):
+        train_enforced(model, optimizer)
+    saved = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+    later = [train_enforced(model, optimizer) for _ in range(2)]
+    torch.save({**saved, "later": later}, folder / "enforced-state.pt")
+
+    (folder / "constraints.json").write_text(json.dumps(stiefel.get_constraints(network())) + "\n")
+    torch.save(stiefel.param_groups(network()), folder / "groups.pt")
+    with torch.no_grad():
+        samples = {name: (layer, x, layer(x)) for name, (layer, x) in layers().items()}
+    torch.save(samples, folder / "layers.pt")
+    penalties = stiefel.L1(0.3), stiefel.L1(z[0].abs()), stiefel.L21(0.3, dim=-2)
+    torch.save([(h, z, h(z), h.prox(z, 0.5)) for h in penalties], folder / "penalties.pt")
+    torch.save(results(), folder / "results.pt")
+    torch.save(_table(folder / "table.csv"), folder / "table.pt")
+
+
+def _table(path):
+    path.write_text("width,height\n1.5,2\n3,4\n")
+    return stiefel.io.read_table(path)
 
 
 if __name__ == "__main__":
