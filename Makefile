@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-SOURCES := setup.cfg setup.py constraints.txt $(wildcard stiefel/_cpp/*.cpp stiefel/_cpp/*.inc)
+SOURCES := setup.cfg setup.py constraints.txt $(wildcard stiefel/_kernel/*.cpp stiefel/_kernel/*.inc)
 
 .PHONY: demo test lint install
 

@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernel = Extension(
-    "stiefel._cpp._native",
-    sources=["stiefel/_cpp/native.cpp"],
-    depends=sorted(glob("stiefel/_cpp/*.inc")),
+    "stiefel._kernel._native",
+    sources=["stiefel/_kernel/native.cpp"],
+    depends=sorted(glob("stiefel/_kernel/*.inc")),
     extra_compile_args=[
         *("-std=c++17", "-O2", "-g0", "-fno-wrapv", "-ffp-contract=fast"),
         *("-fpeel-loops", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"),

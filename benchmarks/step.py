@@ -17,7 +17,7 @@ import pogo.base
 import torch
 
 import stiefel
-from stiefel._step import kernel
+from stiefel._kernel.library import describe
 
 # name: (the number of parameters, the shape of each)
 SMALL = {
@@ -199,9 +199,7 @@ def parser_for(doc):
 
 def announce(device):
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-    print(
-        f"torch {torch.__version__}, {name}, {torch.get_num_threads()} threads, {kernel.describe()}"
-    )
+    print(f"torch {torch.__version__}, {name}, {torch.get_num_threads()} threads, {describe()}")
 
 
 def main():

@@ -6,19 +6,17 @@ Names load on first use, so that the command line answers without importing torc
 import importlib as _importlib
 import typing as _typing
 
+from ._base import moved as _moved
+
 __version__ = "0.2.0"
+
+_moved.register_old_modules()
 
 if _typing.TYPE_CHECKING:
     from . import io, nn, problems, sparse, testing
-    from ._clipping import clip_grad_norm_
-    from ._spec import get_constraints, set_constraints
-    from .constraints import (
-        constrain,
-        param_groups,
-        project_,
-        residuals,
-        unconstrain,
-    )
+    from .constraints import constrain, param_groups, project_, residuals, unconstrain
+    from .constraints._clipping import clip_grad_norm_
+    from .constraints._json import get_constraints, set_constraints
     from .manifolds import (
         Euclidean,
         GeneralizedStiefel,
@@ -42,8 +40,8 @@ if _typing.TYPE_CHECKING:
     from .solvers import Result, Status, minimize
 
 _NAMES = {
-    "_spec": "get_constraints set_constraints",
-    "_clipping": "clip_grad_norm_",
+    "constraints._json": "get_constraints set_constraints",
+    "constraints._clipping": "clip_grad_norm_",
     "constraints": "constrain param_groups project_ residuals unconstrain",
     "integrations": "",
     "io": "",

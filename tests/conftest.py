@@ -48,14 +48,14 @@ def _seed():
 @pytest.fixture(params=["kernel", "torch", "accelerator"])
 def path(request, monkeypatch, device):
     """Runs a test once on the kernel, once in torch, and once with an accelerator's arithmetic."""
-    from stiefel import _devices
-    from stiefel._cpp import _library
+    from stiefel._base import devices
+    from stiefel._kernel import library
 
     if request.param == "accelerator" and device.type != "cpu":
         pytest.skip("torch on this device is that already")
     if request.param != "kernel":
-        monkeypatch.setattr(_library, "module", None)
-        monkeypatch.setattr(_devices, "emulated", request.param == "accelerator")
-    elif _library.module is None or device.type != "cpu":
+        monkeypatch.setattr(library, "module", None)
+        monkeypatch.setattr(devices, "emulated", request.param == "accelerator")
+    elif library.module is None or device.type != "cpu":
         pytest.skip("the kernel is not in use")
     return request.param

@@ -12,25 +12,20 @@ import torch
 import stiefel
 
 SOURCE = Path(stiefel.__file__).parent
-# A part may import itself and the parts in lower layers.
+# A part may import itself and the parts in earlier layers.
 LAYERS = [
-    {"__init__", "__main__"},
-    {"runner"},
-    {"problems", "integrations"},
-    {"testing"},
-    {"nn", "optim", "solvers"},
-    {"_spec", "_clipping"},
-    {"constraints", "penalties", "_step"},
-    {"_layout"},
+    {"_base", "configs", "__version__"},
+    {"_numerics", "io"},
+    {"_kernel"},
+    {"_maps"},
+    {"sparse"},
     {"manifolds"},
-    {"sparse", "_cayley", "_spectral", "_logarithms"},
-    {"_formulas"},
-    {"_series", "_polar", "_retractions"},
-    {"_rotations", "_roots"},
-    {"_spmm", "_products", "_angles", "_conjugates"},
-    {"io", "_linalg", "_pattern", "_entries", "_vectors", "_derivatives"},
-    {"_precision", "_cpp"},
-    {"_torch", "_names", "_devices", "configs", "__version__"},
+    {"constraints", "penalties"},
+    {"optim", "solvers", "nn"},
+    {"testing", "integrations"},
+    {"problems"},
+    {"runner"},
+    {"__init__", "__main__"},
 ]
 
 
@@ -59,14 +54,20 @@ def test_imports_point_one_way():
     for path, tree in modules():
         assert path[0] in depth, f"give {path[0]} its place in LAYERS"
         for part in set(imported_parts(path, tree)) - {path[0]}:
-            assert depth[part] > depth[path[0]], (path, part)
+            assert depth[part] < depth[path[0]], (path, part)
+
+
+def test_the_distribution_lists_every_package():
+    listed = (SOURCE.parent / "setup.cfg").read_text(encoding="utf-8").split()
+    for file in SOURCE.rglob("__init__.py"):
+        assert ".".join(file.parent.relative_to(SOURCE.parent).parts) in listed
 
 
 def test_private_torch_names_stay_in_one_file():
     owners = torch, torch.Tensor, torch.nn.Module(), torch.autograd, torch.nn.modules.conv
     private = {name for owner in owners for name in dir(owner) if re.match("_[^_]", name)}
     for path, tree in modules():
-        for node in ast.walk(tree) if path != ("_torch",) else ():
+        for node in ast.walk(tree) if path != ("_base", "internals") else ():
             if isinstance(node, ast.ImportFrom):
                 for alias in node.names:
                     assert not re.match(r"torch.*\._", f"{node.module}.{alias.name}"), path

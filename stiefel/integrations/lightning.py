@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from .. import constraints
-from .._clipping import keep_tangent_grads_
-from .._spec import get_constraints, set_constraints
+from ..constraints import _record
+from ..constraints._clipping import keep_tangent_grads_
+from ..constraints._json import get_constraints, set_constraints
 from ..optim import enforce
 
 try:
@@ -36,13 +36,13 @@ class StiefelCallback(Callback):
         self._trainer.callbacks.sort(key=lambda callback: callback is not self)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        params = {param for _, param, _ in constraints.constrained(pl_module)}
+        params = {param for _, param, _ in _record.constrained(pl_module)}
         if not params:
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
                 "or stiefel.set_constraints(module, checkpoint['stiefel_constraints'])"
             )
-        constraints.mend_(pl_module)
+        _record.mend_(pl_module)
         for optimizer in trainer.optimizers:
             if any(p in params for group in optimizer.param_groups for p in group["params"]):
                 enforce(optimizer, pl_module)
@@ -74,7 +74,7 @@ class StiefelCallback(Callback):
         self._project_averages()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        constraints.project_(pl_module)  # for any other callback that has averaged
+        _record.project_(pl_module)  # for any other callback that has averaged
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing to save, but this is the first that a callback hears of a checkpoint."""
@@ -89,16 +89,16 @@ class StiefelCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if _KEY in checkpoint and not constraints.constrained(pl_module):
+        if _KEY in checkpoint and not _record.constrained(pl_module):
             set_constraints(pl_module, checkpoint[_KEY])
 
     def _log(self, pl_module: LightningModule, name: str) -> None:
-        pl_module.log(name, max(constraints.residuals(pl_module).values()), reduce_fx="max")
+        pl_module.log(name, max(_record.residuals(pl_module).values()), reduce_fx="max")
 
     def _project_averages(self) -> None:
         for callback in self._trainer.callbacks if self._trainer else ():
             average = getattr(callback, "_average_model", None)
             average = average.module if isinstance(average, AveragedModel) else average
             if isinstance(average, nn.Module):
-                own = constraints.constrained(self._trainer.lightning_module)
-                constraints.apply(average, {name: constraint for name, _, constraint in own})
+                own = _record.constrained(self._trainer.lightning_module)
+                _record.apply(average, {name: constraint for name, _, constraint in own})

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .. import constraints
-from .._clipping import clip_grad_norm_
-from .._spec import FORMAT, entries_of, get_constraints, set_constraints
+from ..constraints import _record
+from ..constraints._clipping import clip_grad_norm_
+from ..constraints._json import FORMAT, entries_of, get_constraints, set_constraints
 from ..optim import enforce
 
 try:
@@ -40,7 +40,7 @@ def keep_constraints(model: _Module, folder: _Source = None) -> _Module:
     Returns:
         `model` itself.
     """
-    constraints.require_module(model, "integrations.transformers.keep_constraints")
+    _record.require_module(model, "integrations.transformers.keep_constraints")
     # Once the model is in our care, its own record is newer than its config.
     kept = getattr(vars(model).get("save_pretrained"), "func", None) is _save
     if folder is not None:
@@ -72,14 +72,14 @@ class StiefelCallback(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         self._give_back_clipping(args)  # after a step that raised
         model = found["model"]
-        has_any = bool(constraints.constrained(model))
+        has_any = bool(_record.constrained(model))
         keep_constraints(model, None if has_any else self._folder or _checkpoint(args, state))
-        if not constraints.constrained(model):
+        if not _record.constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
                 "or for an adapter that was saved with constraints, StiefelCallback(folder)"
             )
-        constraints.mend_(model)
+        _record.mend_(model)
         enforce(found["optimizer"], model)
         # Loggers see only what earlier callbacks have added, and the trainer puts its own first.
         handler = sys._getframe(1).f_locals.get("self")
@@ -101,7 +101,7 @@ class StiefelCallback(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         logs = found["logs"]
         if "loss" in logs or "train_loss" in logs:
-            largest = max(constraints.residuals(found["model"]).values(), default=0.0)
+            largest = max(_record.residuals(found["model"]).values(), default=0.0)
             logs["stiefel/residual"] = state.log_history[-1]["stiefel/residual"] = largest
 
     def _give_back_clipping(self, args: Any) -> None:
@@ -151,7 +151,7 @@ def _read(folder: Path) -> Any:
 def _restore(model: nn.Module, spec: Any) -> None:
     """The model may have been loaded with another head than it was saved with, or with none."""
     params = dict(model.named_parameters(remove_duplicate=False))
-    own = {param for _, param, _ in constraints.constrained(model)}
+    own = {param for _, param, _ in _record.constrained(model)}
     prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
     for name, entry in entries_of(spec).items():
         known = [n for n in (name, prefix + name, name.removeprefix(prefix)) if n in params]

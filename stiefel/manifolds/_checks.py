@@ -2,27 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._derivatives import require
-from .._entries import dense
-from .._precision import full_precision, widen, working
+from .._base.precision import full_precision, widen, working
+from .._numerics.derivatives import require
+from ..sparse._entries import dense
 from ._geometry import Geometry, matrix_dims
 from ._mean import normalized
 
 
 def at_point(geometry: Geometry, name: str, x: Tensor, *vectors: Tensor) -> Tensor:
-    """The class's own method `name`, in at least single precision."""
-    method = getattr(type(geometry), name)
+    """The geometry's method `name` on checked input, computed in at least single precision."""
+    method = getattr(geometry, name)
     _require_tensors(name, x, *vectors)
     if not geometry.unconstrained:
         geometry.check(x, "x")
     if geometry.linear:  # nothing is rounded, and sparse tensors stay sparse
-        return method(geometry, x, *vectors)
+        return method(x, *vectors)
     if name == "project":
         require(
             _is_finite(x),
@@ -40,7 +40,7 @@ def at_point(geometry: Geometry, name: str, x: Tensor, *vectors: Tensor) -> Tens
             raise TypeError(f"{name} got a real x and a complex vector: convert x to {v.dtype}")
     dtype = working(reduce(torch.promote_types, (v.dtype for v in vectors), x.dtype))
     with full_precision() if geometry.multiplies else nullcontext():
-        y = method(geometry, x.to(dtype), *(dense(v).to(dtype) for v in vectors))
+        y = method(x.to(dtype), *(dense(v).to(dtype) for v in vectors))
     if name in ("residual", "equations"):
         return y
     return _stored(y, vectors[0].dtype.to_real() if name == "inner" else x.dtype)
@@ -68,18 +68,18 @@ def between(geometry: Geometry, name: str, x: Tensor, other: Tensor, *time: Any)
             f"{name} got batches of shapes {', '.join(str(tuple(b)) for b in batches)}, which "
             "don't broadcast: for all pairs, index one with [:, None]"
         ) from None
-    _teach_batches(geometry, rank)
+    geometry = _for_batches(geometry, rank)
     with full_precision():
         x = geometry.admit(x.to(working(dtype)), "x", x.dtype)
         wide = other.to(working(dtype))
         other = wide if name == "exp" else geometry.admit(wide, "y", other.dtype)
         times = [t.reshape(t.shape + (1,) * rank) if t.ndim else t for t in times]
-        y = getattr(type(geometry), name)(geometry, x, other, *times)
+        y = getattr(geometry, name)(x, other, *times)
     return _stored(y, dtype.to_real() if name == "dist" else dtype)
 
 
 def over_points(geometry: Geometry, points: Any, weights: Any) -> Tensor:
-    """`mean`."""
+    """The geometry's `mean` of checked points and weights."""
     if isinstance(points, list | tuple) and points:
         _require_tensors("mean", *points)
         points = torch.stack(points)
@@ -89,24 +89,49 @@ def over_points(geometry: Geometry, points: Any, weights: Any) -> Tensor:
     geometry.check(points[0], "points[0]")
     stack, rank = widen(points), min(points.ndim - 1, 2)
     weights = normalized(weights, stack, rank)
-    _teach_batches(geometry, rank)
+    geometry = _for_batches(geometry, rank)
     with full_precision():
         m = geometry.mean(geometry.admit_all(stack, points.dtype), weights)
     return _stored(m, points.dtype)
 
 
-def _teach_batches(geometry: Geometry, rank: int) -> None:
-    """Give a user's methods one point at a time, unless they are said to take batches."""
+def _for_batches(geometry: Geometry, rank: int) -> Geometry:
+    """The geometry, or one that loops for a user's manifold that takes one point at a time."""
     if type(geometry) is Geometry and not geometry.manifold.supports_batches:
-        for name in ("project", "residual", "tangent", "inner", "exp", "log"):
-            setattr(geometry, name, partial(_one_by_one, getattr(geometry, name), rank))
+        return _OneByOne(geometry, rank)
+    return geometry
 
 
-def _one_by_one(method: Callable[..., Tensor], rank: int, *tensors: Tensor) -> Tensor:
-    tensors = torch.broadcast_tensors(*tensors)
-    if tensors[0].ndim == rank or not tensors[0].numel():
-        return method(*tensors)
-    return torch.stack([_one_by_one(method, rank, *item) for item in zip(*tensors, strict=True)])
+class _OneByOne(Geometry):
+    """Calls a user's methods on each point of a batch in turn. A point has `rank` axes."""
+
+    def __init__(self, geometry: Geometry, rank: int) -> None:
+        super().__init__(geometry.manifold, geometry.overridden)
+        self.rank = rank
+
+    def project(self, x: Tensor) -> Tensor:
+        return self._each(super().project, x)
+
+    def residual(self, x: Tensor) -> Tensor:
+        return self._each(super().residual, x)
+
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._each(super().tangent, x, v)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return self._each(super().inner, x, u, v)
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._each(super().exp, x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._each(super().log, x, y)
+
+    def _each(self, method: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        tensors = torch.broadcast_tensors(*tensors)
+        if tensors[0].ndim == self.rank or not tensors[0].numel():
+            return method(*tensors)
+        return torch.stack([self._each(method, *item) for item in zip(*tensors, strict=True)])
 
 
 def _require_tensors(name: str, *given: Any) -> None:

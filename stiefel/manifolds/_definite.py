@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._derivatives import with_pullback
-from .._precision import double, widen
-from .._torch import coo_indices, coo_values
-from .._vectors import conjugate_gradients, dot, gaussian
+from .._base.internals import coo_indices, coo_values
+from .._base.precision import double, widen
+from .._numerics.derivatives import with_pullback
+from .._numerics.vectors import conjugate_gradients, dot, gaussian
 from ..sparse import mm
 
 

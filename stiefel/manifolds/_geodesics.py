@@ -6,14 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import _formulas, _linalg, _logarithms, _retractions, _rotations
-from .._derivatives import is_tracked, require, with_derivatives_of, with_pullback
-from .._devices import off_mps
-from .._linalg import is_wide, on_tall, orientation
-from .._polar import nearest
-from .._precision import double
-from .._roots import root
-from .._torch import has_values
+from .._base.devices import off_mps
+from .._base.internals import has_values
+from .._base.precision import double
+from .._kernel import rotations as compiled
+from .._maps import formulas, logarithms, retractions, rotations
+from .._maps.polar import nearest
+from .._numerics import linalg
+from .._numerics.derivatives import is_tracked, require, with_derivatives_of, with_pullback
+from .._numerics.linalg import is_wide, on_tall, orientation
+from .._numerics.roots import root
 from ._geometry import ambient_inner
 from ._mean import batched_mean, weighted_sum
 
@@ -25,30 +27,30 @@ class Geodesics:
         self.euclidean = euclidean
 
     def admit(self, x: Tensor, proper: bool) -> tuple[Tensor, Tensor]:
-        """`x` less its rounding, and its residual."""
+        """`x` with its rounding error repaired, and its residual before that."""
         if is_wide(x):
             x, residual = self.admit(x.mT, proper)
             return x.mT, residual
         residual = _residual(x.detach(), proper)
         if is_tracked(x):
-            return with_derivatives_of(_formulas.settle, _settled, x), residual
-        return _settled(x, residual), residual
+            return with_derivatives_of(formulas.repair, _repaired, x), residual
+        return _repaired(x, residual), residual
 
     @on_tall
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        formula = partial(_formulas.geodesic, euclidean=self.euclidean)
+        formula = partial(formulas.geodesic, euclidean=self.euclidean)
         return with_derivatives_of(formula, self._exp, *torch.broadcast_tensors(x, v))
 
     @on_tall
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        if _rotations.is_compiled(x, y):
-            v, found = _rotations.compiled_log(x, y)
+        if compiled.takes(x, y):
+            v, found = compiled.log(x, y)
             if found:
                 return v
-        if _rotations.fits(x):
-            _require_joined(_rotations.orientation(x), _rotations.orientation(y))
-            return _rotations.log(x, y)
-        gap = partial(_formulas.basis_gap, self.euclidean)
+        if rotations.fits(x):
+            _require_joined(rotations.orientation(x), rotations.orientation(y))
+            return rotations.log(x, y)
+        gap = partial(formulas.basis_gap, self.euclidean)
         return root(partial(_in_double, self._log), gap, *torch.broadcast_tensors(x, y))
 
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
@@ -62,20 +64,19 @@ class Geodesics:
     def mean(self, points: Tensor, weights: Tensor) -> Tensor:
         if is_wide(points):
             return self.mean(points.mT, weights).mT
-        functions = self.exp, self.log, _formulas.settle, self._guess, self._align
+        functions = self.exp, self.log, formulas.repair, self._guess, self._align
         return batched_mean(points, weights, *functions)
 
     def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         """The formula's errors grow as ε‖V‖², so a long step takes the stable form."""
         if v.numel() and not v.is_meta and not v.abs().max() * v.shape[-2] ** 0.5 <= 100:
-            stable = partial(_retractions.stable_geodesic, euclidean=self.euclidean)
-            return _retractions.in_double(stable, x, v)
-        y = _in_double(partial(_formulas.geodesic, euclidean=self.euclidean), x, v)
-        return _linalg.repair(y)
+            return retractions.Exponential(self.euclidean).stable(x, v)
+        y = _in_double(partial(formulas.geodesic, euclidean=self.euclidean), x, v)
+        return linalg.repair(y)
 
     def _log(self, x: Tensor, y: Tensor) -> Tensor:
         if x.shape[-2] > x.shape[-1]:
-            v = _logarithms.basis_log(x, y, self.euclidean)
+            v = logarithms.basis_log(x, y, self.euclidean)
             require(
                 v.isfinite().all((-2, -1)),
                 lambda item: (
@@ -86,13 +87,14 @@ class Geodesics:
             return v
         if not x.is_complex():
             _require_joined(orientation(x), orientation(y))
-        return x @ _logarithms.unitary_log(_linalg.shift_(x.mH @ (y - x), 1))
+        return x @ logarithms.unitary_log(linalg.shift_(x.mH @ (y - x), 1))
 
     def _squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         v = self.log(x, y)
         return ambient_inner(v, self._lower(x, v))
 
     def _lower(self, x: Tensor, v: Tensor) -> Tensor:
+        """The W with ⟨U, V⟩ = Re tr(UᴴW) for every tangent U."""
         if self.euclidean:
             return v
         return v / 2 if x.shape[-2] == x.shape[-1] else v - x @ (x.mH @ v) / 2
@@ -120,19 +122,19 @@ class SubspaceGeodesics(Geodesics):
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         if x.shape[-2] == x.shape[-1]:  # both span the whole space
             return 0 * (x + y)
-        solve = partial(_in_double, _logarithms.subspace_log)
-        return root(solve, _formulas.subspace_gap, *torch.broadcast_tensors(x, y))
+        solve = partial(_in_double, logarithms.subspace_log)
+        return root(solve, formulas.subspace_gap, *torch.broadcast_tensors(x, y))
 
     def _squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         if x.shape[-2] == x.shape[-1]:
             return super()._squared_distance(x, y)
-        return _logarithms.squared_angles(x, y)
+        return logarithms.squared_angles(x, y)
 
     def _guess(self, points: Tensor, weights: Tensor) -> Tensor:
         """Towards the leading eigenspace of Σ wXXᴴ, from the heaviest point."""
         m = points.take_along_dim(weights.argmax(-3, keepdim=True), -3)
         for _ in range(5):
-            m = _linalg.qr((points @ (points.mH @ m) * weights).sum(-3, keepdim=True))
+            m = linalg.qr((points @ (points.mH @ m) * weights).sum(-3, keepdim=True))
         return m.squeeze(-3)
 
     def _align(self, m: Tensor, points: Tensor) -> Tensor:
@@ -148,18 +150,18 @@ def _in_double(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: T
 
 
 def _residual(x: Tensor, proper: bool) -> Tensor:
-    if _rotations.is_compiled(x):
-        return _rotations.compiled_residual(x, proper)
-    residual = _linalg.defect(x).abs().amax((-2, -1))
+    if compiled.takes(x):
+        return compiled.residual(x, proper)
+    residual = linalg.defect(x).abs().amax((-2, -1))
     return torch.maximum(residual, 1 - orientation(x)) if proper else residual
 
 
-def _settled(x: Tensor, residual: Tensor | None = None) -> Tensor:
+def _repaired(x: Tensor, residual: Tensor | None = None) -> Tensor:
     """`x` after a Newton–Schulz step, or itself and no copy if it is exact to its last digits."""
     residual = _residual(x, False) if residual is None else residual
     if has_values(x) and (residual <= 16 * torch.finfo(x.dtype).eps).all():
         return x
-    return _rotations.compiled_repair(x) if _rotations.is_compiled(x) else _linalg.repair(x)
+    return compiled.repair(x) if compiled.takes(x) else linalg.repair(x)
 
 
 def _require_joined(first: Tensor, second: Tensor) -> None:

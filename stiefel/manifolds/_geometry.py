@@ -2,31 +2,41 @@
 
 import math
 from collections.abc import Callable, Sequence
-from types import MethodType
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.func import vjp
 
-from .._angles import length
-from .._derivatives import require
-from .._devices import require_dtype
-from .._roots import root
-from .._spectral import matrix_sign
-from .._vectors import Linear, dot, gaussian, norm
+from .._base.devices import require_dtype
+from .._maps.spectral import matrix_sign
+from .._numerics.angles import length
+from .._numerics.derivatives import is_tracked, require
+from .._numerics.numbers import Flags, Number, finite, nonzero, over, some, sqrt, times, where
+from .._numerics.roots import root
+from .._numerics.vectors import Linear, dot, gaussian, norm
 from ._mean import karcher, nudge
 
-# The methods that compute what a public one does, by a quicker way that is right for one geometry.
-_SHORTCUTS = {
-    "project": ("polish",),
-    "tangent": ("cotangent", "measure", "move", "bending", "linearize"),
-    "gradient": ("measure",),
-    "inner": ("measure", "squared_distance"),
-    "retract": ("move",),
-    "equations": ("linearize",),
-    "exp": ("mean",),
-    "log": ("squared_distance", "mean"),
-}
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def unless_overridden(*names: str) -> Callable[[_Method], _Method]:
+    """Marks a built-in manifold's shortcut, which is right only with its own methods `names`.
+
+    If a user has overridden one of them, `Geometry`'s general form of the method runs instead.
+    """
+
+    def decorate(shortcut: _Method) -> _Method:
+        general = getattr(Geometry, shortcut.__name__)
+
+        @wraps(shortcut)
+        def method(self: Geometry, *args: Any) -> Any:
+            return (shortcut if self.overridden.isdisjoint(names) else general)(self, *args)
+
+        return cast(_Method, method)
+
+    return decorate
 
 
 class Linearization(NamedTuple):
@@ -41,11 +51,14 @@ class Linearization(NamedTuple):
 class Geometry:
     """What follows from a manifold's methods. A built-in manifold subclasses it in its own file.
 
-    A geometry lasts for one call, step or solve, so it may remember things about a point.
+    For each public method of a manifold, such as `tangent`, the method of that name here calls the
+    user's if there is one, and otherwise `_tangent`, which is what a subclass writes.
+
+    A geometry lasts for one call, step or solve, so it may remember things about a point. Where a
+    method takes `batched`, that says that the first axis counts independent problems.
 
     Attributes:
-        overridden: the public methods that a user has written. They take the place of those here,
-            and of each shortcut that would bypass them.
+        overridden: the public methods that a user has written.
         fixed_norm: whether all points have one norm, so that weight decay has nothing to act on.
         linear: whether this is a vector space, whose `coordinates` step as in torch.optim.
         unconstrained: whether every tensor is a point, so that a shard can step alone.
@@ -61,30 +74,87 @@ class Geometry:
     ambient = isotropic = multiplies = True
     restored_options: tuple[str, ...] = ()
 
-    project: Callable[..., Tensor]
-    residual: Callable[..., Tensor]
-    tangent: Callable[..., Tensor]
-    retract: Callable[..., Tensor]
-    equations: Callable[..., Tensor]
-    exp: Callable[..., Tensor]
-    log: Callable[..., Tensor]
+    _project: Callable[..., Tensor]
+    _residual: Callable[..., Tensor]
+    _tangent: Callable[..., Tensor]
+    _retract: Callable[..., Tensor]
+    _equations: Callable[..., Tensor]
 
-    def __init__(self, manifold: Any) -> None:
-        self.manifold, self.name = manifold, type(manifold).__name__
-        self.overridden: set[str] = set()
-        if type(self) is Geometry:
-            self.exp, self.log = manifold.exp, manifold.log  # which say if they are missing
-
-    def override(self, name: str) -> None:
-        """Use the manifold's own public method `name` from now on."""
-        self.overridden.add(name)
-        setattr(self, name, getattr(self.manifold, name))
-        for shortcut in _SHORTCUTS.get(name, ()):
-            setattr(self, shortcut, MethodType(getattr(Geometry, shortcut), self))
-        if name in ("tangent", "retract"):
+    def __init__(self, manifold: Any, overridden: frozenset[str] = frozenset()) -> None:
+        self.manifold, self.name, self.overridden = manifold, type(manifold).__name__, overridden
+        if "tangent" in overridden or "retract" in overridden:
             self.move_projects = False
-        if name == "inner":
+        if "inner" in overridden:
             self.ambient = self.isotropic = False
+
+    def project(self, x: Tensor) -> Tensor:
+        return (self.manifold.project if "project" in self.overridden else self._project)(x)
+
+    def residual(self, x: Tensor) -> Tensor:
+        return (self.manifold.residual if "residual" in self.overridden else self._residual)(x)
+
+    def equations(self, x: Tensor) -> Tensor:
+        return (self.manifold.equations if "equations" in self.overridden else self._equations)(x)
+
+    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        return (self.manifold.tangent if "tangent" in self.overridden else self._tangent)(x, v)
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        return (self.manifold.retract if "retract" in self.overridden else self._retract)(x, v)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return (self.manifold.inner if "inner" in self.overridden else self._inner)(x, u, v)
+
+    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return (self.manifold.transport if "transport" in self.overridden else self._transport)(
+            x, y, v
+        )
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return (self.manifold.exp if "exp" in self.overridden else self._exp)(x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return (self.manifold.log if "log" in self.overridden else self._log)(x, y)
+
+    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        if "gradient" in self.overridden:
+            return self.manifold.gradient(x, egrad)
+        if "tangent" not in self.overridden:
+            return self._gradient(x, egrad)
+        # A user's tangent space may be smaller than the one that `_gradient` knows. Projecting
+        # before and after gives a descent direction in it, which vanishes at its critical points.
+        return self.tangent(
+            x, egrad if self.ambient else self._gradient(x, self.cotangent(x, egrad))
+        )
+
+    def weingarten(self, x: Tensor, v: Tensor, normal: Tensor) -> Tensor:
+        if "weingarten" in self.overridden:
+            return self.manifold.weingarten(x, v, normal)
+        return self.cotangent(x, self.bending(x, normal)(v))
+
+    def spectral(self, x: Tensor, v: Tensor) -> Tensor:
+        """Muon's direction for the gradient `v`: the tangent part of its matrix sign."""
+        direction = self._spectral(x, v)
+        return self.tangent(x, direction) if "tangent" in self.overridden else direction
+
+    def _gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        return self.tangent(x, egrad)
+
+    def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return ambient_inner(u, v)
+
+    def _transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.tangent(y, v)
+
+    def _exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.manifold.exp(x, v)  # which says that there is none
+
+    def _log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.manifold.log(x, y)
+
+    def _spectral(self, x: Tensor, v: Tensor) -> Tensor:
+        sign = matrix_sign(torch.atleast_2d(v)).reshape(v.shape)
+        return sign if "tangent" in self.overridden else self._tangent(x, sign)
 
     def check(self, x: Tensor, name: str) -> None:
         """Raise unless the shape, layout and dtype of `x` suit the manifold. Reads no values."""
@@ -116,7 +186,7 @@ class Geometry:
         return found
 
     def degeneracy(self, x: Tensor) -> str | None:
-        """What leaves `x` with no one nearest point, such as a low rank, if anything does."""
+        """Words for why `x` has no single nearest point, such as its low rank, or else None."""
         return None
 
     def off_message(self, name: str, residual: float, remedy: str) -> str:
@@ -136,20 +206,12 @@ class Geometry:
         source = device if generator is None else generator.device
         return torch.randn(sizes, dtype=dtype, device=source, generator=generator).to(device)
 
-    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return self.tangent(x, egrad)
-
-    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return ambient_inner(u, v)
-
-    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self.tangent(y, v)
-
-    def weingarten(self, x: Tensor, v: Tensor, normal: Tensor) -> Tensor:
-        return self.cotangent(x, self.bending(x, normal)(v))
+    def from_noise(self, z: Tensor) -> Tensor:
+        """The random point for the normal numbers `z`."""
+        return self.project(z)
 
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-        """A user's point, less its rounding. Raises if it is none. It was stored in `dtype`."""
+        """`x` with its rounding repaired. Raises unless it is a point, as stored in `dtype`."""
         self.require_near(self.residual(x.detach()), name, dtype)
         return x
 
@@ -178,7 +240,7 @@ class Geometry:
         return self.exp(x.expand_as(v), v)
 
     def mean(self, points: Tensor, weights: Tensor) -> Tensor:
-        """For weights that sum to one. Here it asks for one logarithm at a time."""
+        """The Karcher mean, for weights that sum to one. It takes one logarithm at a time."""
 
         def descent(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:
             return (torch.stack([self.log(m, x) for x in points]) * weights).sum(0)
@@ -206,11 +268,11 @@ class Geometry:
         """`project` for a point that is off only by rounding."""
         return self.project(x)
 
-    def move(self, x: Tensor, v: Tensor) -> Tensor:
+    def move(self, x: Tensor, v: Tensor, batched: bool = False) -> Tensor:
         """The quickest retraction, for solvers, whose answer doesn't depend on the path."""
         return self.retract(x, v)
 
-    def ignores_basis(self, x: Tensor, g: Tensor) -> bool:
+    def ignores_basis(self, x: Tensor, g: Tensor, batched: bool = False) -> Flags:
         """Whether the gradient `g` is, to rounding, that of a function of the span of `x`."""
         return False
 
@@ -230,10 +292,6 @@ class Geometry:
         """How many entries a "column" of `x` has, or a "matrix". A wide one's rows are columns."""
         return max(x.shape[-2:], default=1) if part == "column" else math.prod(x.shape[-2:])
 
-    def spectral(self, x: Tensor, v: Tensor) -> Tensor:
-        """Muon's direction for the gradient `v`: the tangent part of its matrix sign."""
-        return self.tangent(x, matrix_sign(torch.atleast_2d(v)).reshape(v.shape))
-
     def coordinates(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         """In a linear space, a writable view of the free numbers of `x`, and their gradient."""
         return x, grad
@@ -249,38 +307,42 @@ class Geometry:
         """
         if self.ambient:
             return self.tangent(x, g)
-        with torch.enable_grad():
-            v = torch.zeros_like(x, requires_grad=True)
+        if is_tracked(x, g):
+            return vjp(partial(self.tangent, x), torch.zeros_like(g))[1](g)[0]
+        with torch.enable_grad():  # quicker, and it asks less of a user's `tangent`
+            v = torch.zeros_like(g, requires_grad=True)
             return torch.autograd.grad(self.tangent(x, v), v, g)[0]
 
-    def measure(self, x: Tensor, g: Tensor) -> tuple[Tensor, float]:
+    def measure(self, x: Tensor, g: Tensor, batched: bool = False) -> tuple[Tensor, Number]:
         """The covector of `g`, and its norm in the metric."""
         covector = self.cotangent(x, g)
-        size = norm(covector)
-        if self.ambient or not 0 < size < math.inf:
+        size = norm(covector, batched)
+        usable = (size > 0) & finite(size)
+        if self.ambient or not some(usable):
             return covector, size
-        unit = covector / size
-        return covector, size * abs(dot(unit, self.gradient(x, unit))) ** 0.5
+        unit = over(covector, where(usable, size, 1.0))
+        stretch = sqrt(abs(dot(unit, self.gradient(x, unit), batched)))
+        return covector, where(usable, size * stretch, size)
 
-    def bending(self, x: Tensor, g: Tensor) -> Linear:
+    def bending(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:
         """The Hessian's term from the manifold's curvature, up to a normal part.
 
         That is the derivative of `cotangent` along a vector, with the Euclidean gradient held
         at `g` (Absil, Mahony and Trumpf, 2013). Here it is a central difference.
         """
-        reach = torch.finfo(x.dtype).eps ** (1 / 3) * (norm(x) or 1.0)
+        reach = torch.finfo(x.dtype).eps ** (1 / 3) * nonzero(norm(x, batched))
 
         def difference(v: Tensor) -> Tensor:
-            h = reach / (norm(v) or 1.0)
-            ahead, behind = (self.cotangent(self.retract(x, v * t), g) for t in (h, -h))
-            return (ahead - behind) / (2 * h)
+            h = reach / nonzero(norm(v, batched))
+            ahead, behind = (self.cotangent(self.retract(x, times(v, t)), g) for t in (h, -h))
+            return over(ahead - behind, 2 * h)
 
         return difference
 
-    def curvature(self, x: Tensor, g: Tensor) -> Linear:
+    def curvature(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:
         """`bending`, or in its place a user's `weingarten`."""
         if "weingarten" not in self.overridden:
-            return self.bending(x, g)
+            return self.bending(x, g, batched)
         normal = g - self.cotangent(x, g)
         return lambda v: self.weingarten(x, v, normal)
 

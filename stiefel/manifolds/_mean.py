@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._derivatives import Function, require
-from .._roots import root
-from .._vectors import gaussian, norm
+from .._numerics.derivatives import Function, require
+from .._numerics.roots import root
+from .._numerics.vectors import gaussian, norm
 
 _ITERATIONS = 1000
 _NUDGE = 0.01
@@ -48,14 +48,14 @@ def batched_mean(
     weights: Tensor,
     exp: Function,
     log: Function,
-    settle: Function,
+    project: Function,
     guess: Function,
     align: Function = lambda m, points: m,
 ) -> Tensor:
     """The mean of matrices over their first axis, from functions that broadcast.
 
     Args:
-        settle: takes a matrix beside the manifold to a point, smoothly.
+        project: takes a matrix beside the manifold to a point, smoothly.
         guess: the start, from points and weights that lie along the third axis from the end.
         align: picks the one among equivalent points that is the answer.
     """
@@ -70,7 +70,7 @@ def batched_mean(
         return align(m, points)
 
     def equation(m: Tensor, points: Tensor, weights: Tensor) -> Tensor:
-        point = align(settle(m), points)
+        point = align(project(m), points)
         return descent(point, points, weights) + point - m
 
     return root(solve, equation, points.movedim(0, -3), weights.movedim(0, -3))

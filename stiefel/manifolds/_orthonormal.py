@@ -1,15 +1,17 @@
 """What Stiefel's manifold and its generalization have in common."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .. import _linalg
-from .._linalg import INVERSE_ROOT, add_mix, add_product, is_wide, mix, overlap, sym
-from .._vectors import Linear, norm
-from ._geometry import Geometry, Linearization
+from .._numerics import linalg
+from .._numerics.linalg import INVERSE_ROOT, add_mix, add_product, is_wide, mix, overlap, sym
+from .._numerics.numbers import no, some
+from .._numerics.vectors import Linear, norm
+from ._geometry import Geometry, Linearization, unless_overridden
 
 _SHORT = 0.25  # the largest ‖E‖ for which `move` sums a series
 
@@ -18,6 +20,7 @@ class OrthonormalGeometry(Geometry):
     """What follows from XᴴBX = I in any metric. B = I unless `times` says otherwise."""
 
     fixed_norm = True
+    _from_noise: Callable[..., Tensor]
 
     def times(self, v: Tensor) -> Tensor:
         """BV."""
@@ -27,49 +30,66 @@ class OrthonormalGeometry(Geometry):
         """BX for a point, which several methods may need in turn."""
         return x
 
+    def from_noise(self, z: Tensor) -> Tensor:
+        x = self._from_noise(z)  # a factorization, which is quicker than the nearest point
+        return self.project(x) if "project" in self.overridden else x
+
     def defect(self, x: Tensor) -> Tensor:
         """XᴴBX − I."""
-        return _linalg.defect(x.mH if is_wide(x) else x)
+        return linalg.defect(x.mH if is_wide(x) else x)
 
-    def equations(self, x: Tensor) -> Tensor:
+    def _equations(self, x: Tensor) -> Tensor:
         """(XᴴBX − I)/2."""
         return sym(self.defect(x)) / 2
 
-    def residual(self, x: Tensor) -> Tensor:
+    def _residual(self, x: Tensor) -> Tensor:
         """max|XᴴBX − I|."""
         return torch.linalg.vector_norm(self.defect(x), math.inf, (-2, -1))
 
-    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+    def _tangent(self, x: Tensor, v: Tensor) -> Tensor:
         """V − X·sym(XᴴBV)."""
         a = overlap(self.image(x), v)
         return add_mix(v, x, a + a.mH, -0.5)
 
+    @unless_overridden("tangent")
     def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
         """G − BX·sym(XᴴG)."""
         a = overlap(x, g)
         return add_mix(g, self.image(x), a + a.mH, -0.5)
 
-    def move(self, x: Tensor, v: Tensor) -> Tensor:
+    @unless_overridden("tangent", "retract")
+    def move(self, x: Tensor, v: Tensor, batched: bool = False) -> Tensor:
         """`retract`, or for a short step Z(ZᴴBZ)^(−1/2) at Z = X + V as a series.
 
         That takes two long products, and corrects the drift of X too.
         """
         z = x + v
         e = self.defect(z)
-        size, eps = norm(e), torch.finfo(x.dtype).eps
-        if not size <= _SHORT:
+        size = norm(e, batched)
+        short = size <= _SHORT
+        if not some(short):
             return self.retract(x, self.tangent(x, v)).contiguous()
+        y = self._sum_series(z, e, size[short].max() if batched else size)
+        if some(long := no(short)):
+            y[long] = self.retract(x[long], self.tangent(x[long], v[long]))
+        return y
+
+    def _sum_series(self, z: Tensor, e: Tensor, size: float) -> Tensor:
+        """Z(I + E)^(−1/2), to rounding where ‖E‖ is at most `size`."""
+        eps = torch.finfo(z.dtype).eps
         order = int(math.log(eps) / math.log(max(size, eps**0.75)))
         f, factor = e, INVERSE_ROOT[order]
         for k in range(order - 1, 0, -1):
             f, factor = add_product(e, e, f, factor / INVERSE_ROOT[k]), INVERSE_ROOT[k]
         return add_mix(z, z, f, factor)
 
-    def bending(self, x: Tensor, g: Tensor) -> Linear:
+    @unless_overridden("tangent")
+    def bending(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:
         """−BV·sym(XᴴG)."""
         multiplier = -sym(overlap(x, g))
         return lambda v: mix(self.times(v), multiplier)
 
+    @unless_overridden("tangent", "equations")
     def linearize(self, x: Tensor) -> Linearization:
         u = self.image(x)
         squares = u.abs().square()

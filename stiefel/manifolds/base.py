@@ -52,7 +52,8 @@ class Manifold(ABC):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """A random point, uniform where the manifold has a uniform distribution."""
-        return self.project(geometry_of(self).noise(shape, dtype, device, generator))
+        geometry = geometry_of(self)
+        return at_point(geometry, "from_noise", geometry.noise(shape, dtype, device, generator))
 
     @takes_arrays
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ class Manifold(ABC):
         It is the Hessian's term from the manifold's curvature, and by default a finite difference.
         Where `tangent` is oblique, its adjoint takes its place.
         """
-        return at_point(geometry_of(self), "weingarten", x, v, normal)
+        return at_point(geometry_of(self, inherited="weingarten"), "weingarten", x, v, normal)
 
     def equations(self, x: Tensor) -> Tensor:
         """A smooth function that is zero exactly on the manifold. Penalties need it."""
@@ -121,43 +122,43 @@ class BuiltIn(Manifold):
 
     @takes_arrays
     def project(self, x: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "project", x)
+        return at_point(geometry_of(self, inherited="project"), "project", x)
 
     @takes_arrays
     def residual(self, x: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "residual", x)
+        return at_point(geometry_of(self, inherited="residual"), "residual", x)
 
     @takes_arrays
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "tangent", x, v)
+        return at_point(geometry_of(self, inherited="tangent"), "tangent", x, v)
 
     @takes_arrays
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "retract", x, v)
+        return at_point(geometry_of(self, inherited="retract"), "retract", x, v)
 
     @takes_arrays
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "gradient", x, egrad)
+        return at_point(geometry_of(self, inherited="gradient"), "gradient", x, egrad)
 
     @takes_arrays
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "inner", x, u, v)
+        return at_point(geometry_of(self, inherited="inner"), "inner", x, u, v)
 
     @takes_arrays
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "transport", x, y, v)
+        return at_point(geometry_of(self, inherited="transport"), "transport", x, y, v)
 
     @takes_arrays
     def equations(self, x: Tensor) -> Tensor:
-        return at_point(geometry_of(self), "equations", x)
+        return at_point(geometry_of(self, inherited="equations"), "equations", x)
 
     @takes_arrays
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return between(geometry_of(self), "exp", x, v)
+        return between(geometry_of(self, inherited="exp"), "exp", x, v)
 
     @takes_arrays
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        return between(geometry_of(self), "log", x, y)
+        return between(geometry_of(self, inherited="log"), "log", x, y)
 
 
 _METHODS = (
@@ -166,11 +167,17 @@ _METHODS = (
 )
 
 
-def geometry_of(manifold: Manifold) -> Geometry:
-    """The manifold's mathematics, with whatever its class or the instance has overridden."""
-    geometry, cls, own = manifold._geometry_class(manifold), type(manifold), vars(manifold)
-    library = Manifold if type(geometry) is Geometry else BuiltIn
-    for name in _METHODS:
-        if name in own or getattr(cls, name) is not getattr(library, name):
-            geometry.override(name)
-    return geometry
+def geometry_of(manifold: Manifold, inherited: str | None = None) -> Geometry:
+    """The manifold's mathematics, with whatever its class or the instance has overridden.
+
+    Args:
+        inherited: a method to take from the library even so, as `super()` asks for.
+    """
+    cls, own = type(manifold), vars(manifold)
+    library = BuiltIn if manifold._geometry_class is not Geometry else Manifold
+    overridden = [
+        name
+        for name in _METHODS
+        if name != inherited and (name in own or getattr(cls, name) is not getattr(library, name))
+    ]
+    return manifold._geometry_class(manifold, frozenset(overridden))

@@ -5,35 +5,36 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._vectors import Linear
-from ._geometry import Geometry
+from .._numerics.vectors import Linear
+from ._geometry import Geometry, unless_overridden
 from .base import BuiltIn
 
 
 class EuclideanGeometry(Geometry):
     linear = unconstrained = True
 
-    def project(self, x: Tensor) -> Tensor:
+    def _project(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def residual(self, x: Tensor) -> Tensor:
+    def _residual(self, x: Tensor) -> Tensor:
         return torch.zeros(x.shape[:-2], dtype=x.dtype.to_real(), device=x.device)
 
-    def equations(self, x: Tensor) -> Tensor:
+    def _equations(self, x: Tensor) -> Tensor:
         return x - self.tangent(x, x)
 
-    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+    def _tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return v
 
-    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+    def _retract(self, x: Tensor, v: Tensor) -> Tensor:
         return x + v
 
-    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+    def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         return self.retract(x, v)
 
-    def log(self, x: Tensor, y: Tensor) -> Tensor:
+    def _log(self, x: Tensor, y: Tensor) -> Tensor:
         return self.tangent(x, y - x)
 
+    @unless_overridden("exp", "log")
     def mean(self, points: Tensor, weights: Tensor) -> Tensor:
         return (points * weights).sum(0)
 
@@ -43,7 +44,8 @@ class EuclideanGeometry(Geometry):
     def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         return points
 
-    def bending(self, x: Tensor, g: Tensor) -> Linear:
+    @unless_overridden("tangent")
+    def bending(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:
         return torch.zeros_like
 
 

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _linalg
-from .._linalg import add_product, is_wide, on_tall, skew, sym
-from .._polar import nearest
-from .._spectral import matrix_sign
-from .._torch import untransformed
-from ._checks import at_point
+from .._base.internals import untransformed
+from .._maps.polar import nearest
+from .._maps.spectral import matrix_sign
+from .._numerics import linalg
+from .._numerics.linalg import add_product, is_wide, on_tall, skew, sym
 from ._definite import Definite, validated
 from ._geodesics import Geodesics
-from ._geometry import ambient_inner
+from ._geometry import ambient_inner, unless_overridden
 from ._orthonormal import OrthonormalGeometry
-from .base import BuiltIn, geometry_of
+from .base import BuiltIn
 
 _WHITE = Geodesics(euclidean=True)
 
@@ -56,45 +55,47 @@ class GeneralizedGeometry(OrthonormalGeometry):
 
     def defect(self, x: Tensor) -> Tensor:
         u = self.image(x)
-        return _linalg.defect(x.mH, u.mH) if is_wide(x) else _linalg.defect(x, u)
+        return linalg.defect(x.mH, u.mH) if is_wide(x) else linalg.defect(x, u)
 
     @on_tall
     def cholesky_qr(self, x: Tensor) -> Tensor:
         """The Q of X = QR with QᴴBQ = I, by Cholesky's factor."""
-        return _linalg.cholesky_qr(x, self.times(x))
+        return linalg.cholesky_qr(x, self.times(x))
 
-    polish = cholesky_qr
+    @unless_overridden("project")
+    def polish(self, x: Tensor) -> Tensor:
+        return self.cholesky_qr(x)
 
     def orthonormalize(self, z: Tensor) -> Tensor:
         """`cholesky_qr` for any tall Z. A plain QR comes first: ZᴴBZ squares Z's condition."""
         b = self.matrix(z)
-        q = self.cholesky_qr(b.color(_linalg.qr(b.whiten(z))))
+        q = self.cholesky_qr(b.color(linalg.qr(b.whiten(z))))
         return self.cholesky_qr(q) if b.sparse else q  # whose M may be far from B
 
     @on_tall
-    def from_noise(self, z: Tensor) -> Tensor:
+    def _from_noise(self, z: Tensor) -> Tensor:
         return self.orthonormalize(self.matrix(z).color(z))
 
     @on_tall
-    def project(self, x: Tensor) -> Tensor:
+    def _project(self, x: Tensor) -> Tensor:
         """X(XᴴBX)^(−1/2), the nearest point in the norm of B."""
         q = self.orthonormalize(x)
         return q @ nearest(self.times(q).mH @ x)
 
     @on_tall
-    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+    def _retract(self, x: Tensor, v: Tensor) -> Tensor:
         """The Q of X + V = QR with QᴴBQ = I (Sato and Aihara, 2019), however long V is."""
         return self.orthonormalize(x + v)
 
     @on_tall
-    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+    def _gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         """X·skew(XᴴG) + M⁻¹(G − BXS), with the S that makes the last term B-orthogonal to X."""
         b, u = self.matrix(x), self.image(x)
         k = b.solve(egrad)
         if not b.sparse:
             return add_product(k, x, sym(u.mH @ k), -1)
         w = b.solve(u)
-        k = add_product(k, w, _linalg.inverse(u.mH @ w) @ (u.mH @ k), -1)
+        k = add_product(k, w, linalg.inverse(u.mH @ w) @ (u.mH @ k), -1)
         return add_product(k, x, skew(x.mH @ egrad))
 
     @on_tall
@@ -108,23 +109,26 @@ class GeneralizedGeometry(OrthonormalGeometry):
         k = add_product(v, x, a, -1) * b.root.square()
         return add_product(k, u, a - x.mH @ k)
 
-    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return ambient_inner(u, self.lower(x, v))
 
+    @unless_overridden("residual")
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         x, residual = _WHITE.admit(self.whiten(x), proper=False)
         self.require_near(residual, name, dtype)
         return self.color(x)
 
-    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+    def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         return self.color(_WHITE.exp(self.whiten(x), self.whiten(v)))
 
-    def log(self, x: Tensor, y: Tensor) -> Tensor:
+    def _log(self, x: Tensor, y: Tensor) -> Tensor:
         return self.color(_WHITE.log(self.whiten(x), self.whiten(y)))
 
+    @unless_overridden("inner", "log")
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         return _WHITE.squared_distance(self.whiten(x), self.whiten(y))
 
+    @unless_overridden("exp", "log")
     def mean(self, points: Tensor, weights: Tensor) -> Tensor:
         return self.color(_WHITE.mean(self.whiten(points), weights))
 
@@ -147,10 +151,10 @@ class GeneralizedGeometry(OrthonormalGeometry):
         return self.inner(x, r, r).abs()[..., None, None] / (x.shape[-2] * x.shape[-1])
 
     @on_tall
-    def spectral(self, x: Tensor, v: Tensor) -> Tensor:
+    def _spectral(self, x: Tensor, v: Tensor) -> Tensor:
         """Muon's direction, with the spectral norm measured in M."""
         b = self.matrix(x)
-        return super().tangent(x, b.color(matrix_sign(b.whiten(v))))
+        return self._tangent(x, b.color(matrix_sign(b.whiten(v))))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -189,6 +193,5 @@ class GeneralizedStiefel(BuiltIn):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """A random point, uniform if B is dense. It has B's dtype and device unless told."""
-        geometry = geometry_of(self)
-        noise = geometry.noise(shape, dtype or self.B.dtype, device or self.B.device, generator)
-        return at_point(geometry, "from_noise", noise)
+        dtype, device = dtype or self.B.dtype, device or self.B.device
+        return super().random(*shape, dtype=dtype, device=device, generator=generator)

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .._linalg import add_mix, mix, overlap
-from .._vectors import Linear
+from .._numerics.linalg import add_mix, mix, overlap
+from .._numerics.vectors import Linear
 from ._geodesics import Geodesics, SubspaceGeodesics
+from ._geometry import unless_overridden
 from .stiefel import Stiefel, StiefelGeometry
 
 
@@ -21,20 +22,21 @@ class GrassmannGeometry(StiefelGeometry):
     def geodesics(self) -> Geodesics:
         return SubspaceGeodesics(euclidean=True)
 
-    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+    def _tangent(self, x: Tensor, v: Tensor) -> Tensor:
         """V − XXᴴV."""
         return add_mix(v, x, overlap(x, v), -1)
 
     def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
         return self.tangent(x, g)
 
-    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+    def _gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         return self.tangent(x, egrad)
 
-    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+    def _transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self.tangent(y, v)
 
-    def bending(self, x: Tensor, g: Tensor) -> Linear:
+    @unless_overridden("tangent")
+    def bending(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:
         """−VXᴴG."""
         return partial(mix, small=-overlap(x, g))
 

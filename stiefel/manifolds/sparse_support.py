@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._entries import canonical, dense, values_on, with_values
-from .._torch import untransformed
+from .._base.internals import untransformed
+from ..sparse._entries import canonical, dense, values_on, with_values
 from ._geometry import ambient_inner, matrix_dims
 from .base import BuiltIn
 from .euclidean import EuclideanGeometry
@@ -50,22 +50,22 @@ class SupportGeometry(EuclideanGeometry):
                 copies[x.device] = self.manifold.mask.to(x.device)
         return copies[x.device]
 
-    def project(self, x: Tensor) -> Tensor:
+    def _project(self, x: Tensor) -> Tensor:
         return self.tangent(x, x)
 
-    def residual(self, x: Tensor) -> Tensor:
+    def _residual(self, x: Tensor) -> Tensor:
         """The largest entry outside the support."""
         if self.manifold.mask is None:
-            return super().residual(x)
+            return super()._residual(x)
         return torch.where(self.mask(x), 0, x.abs()).amax(matrix_dims(x))
 
-    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+    def _tangent(self, x: Tensor, v: Tensor) -> Tensor:
         if self.manifold.mask is not None:
             return torch.where(self.mask(x), dense(v), 0)
         x = canonical(x)
         return with_values(x, values_on(x, v).clone())
 
-    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+    def _retract(self, x: Tensor, v: Tensor) -> Tensor:
         if self.manifold.mask is not None:
             return self.project(x + v)
         x = canonical(x)
@@ -79,7 +79,7 @@ class SupportGeometry(EuclideanGeometry):
     def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         return self.admit(points, "points", dtype)
 
-    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         if self.manifold.mask is not None:
             return ambient_inner(u, v)
         x = canonical(x)
@@ -126,6 +126,13 @@ class SparseSupport(BuiltIn):
             raise ValueError("mask has entries other than 0 and 1: pass mask != 0 for its support")
         object.__setattr__(self, "mask", mask.to(torch.bool, copy=True))
         object.__setattr__(self, "_copies", {})
+
+    def __eq__(self, other: object) -> bool:
+        """Those with no mask are all alike. One with a mask equals only itself."""
+        return self is other or (type(other) is type(self) and self.mask is other.mask is None)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
 
     def __repr__(self) -> str:
         mask = "" if self.mask is None else f"mask of shape {tuple(self.mask.shape)}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._linalg import orient_, orientation
+from .._numerics.linalg import orient_, orientation
 from .stiefel import Stiefel, StiefelGeometry
 
 
@@ -31,9 +31,9 @@ class RotationGeometry(StiefelGeometry):
             remedy = f"its determinant is negative. Negate one column, or {remedy}"
         return super().off_message(name, residual, remedy)
 
-    def residual(self, x: Tensor) -> Tensor:
+    def _residual(self, x: Tensor) -> Tensor:
         """max|XᵀX − I|, and at least 2 where det X is negative."""
-        return torch.maximum(super().residual(x), 1 - orientation(x))
+        return torch.maximum(super()._residual(x), 1 - orientation(x))
 
     def two_sided(self, x: Tensor) -> bool:
         return False

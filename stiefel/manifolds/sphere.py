@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._angles import angle_over_sine, cosine, sinc
-from .._derivatives import require
-from .._vectors import Linear
-from ._geometry import Geometry, Linearization, matrix_dims
+from .._numerics.angles import angle_over_sine, cosine, sinc
+from .._numerics.derivatives import require
+from .._numerics.vectors import Linear
+from ._geometry import Geometry, Linearization, matrix_dims, unless_overridden
 from ._mean import batched_mean, weighted_sum
 from .base import BuiltIn
 
@@ -34,7 +34,7 @@ class SphereGeometry(Geometry):
         """Re(uᴴv) for each pair of vectors."""
         return _dot(u, v, self.manifold.dim)
 
-    def project(self, x: Tensor) -> Tensor:
+    def _project(self, x: Tensor) -> Tensor:
         """x/‖x‖. All points are equally near a zero vector, which becomes (1, …, 1)/√n."""
         return self.normalize(torch.where((x == 0).all(self.manifold.dim, keepdim=True), 1, x))
 
@@ -42,33 +42,38 @@ class SphereGeometry(Geometry):
         x = x / x.detach().abs().amax(self.manifold.dim, keepdim=True)  # or squares could overflow
         return _unit(x, self.manifold.dim)
 
-    polish = normalize
+    @unless_overridden("project")
+    def polish(self, x: Tensor) -> Tensor:
+        return self.normalize(x)
 
     def degeneracy(self, x: Tensor) -> str | None:
         zero = (x == 0).all(self.manifold.dim)
         return f"{int(zero.sum())} zero vectors of {zero.numel()}" if zero.any() else None
 
-    def equations(self, x: Tensor) -> Tensor:
+    def _equations(self, x: Tensor) -> Tensor:
         return (self.dot(x, x) - 1) / 2
 
-    def residual(self, x: Tensor) -> Tensor:
+    def _residual(self, x: Tensor) -> Tensor:
         return (self.dot(x, x) - 1).abs().amax(matrix_dims(x)).expand(x.shape[:-2])
 
-    def tangent(self, x: Tensor, v: Tensor) -> Tensor:
+    def _tangent(self, x: Tensor, v: Tensor) -> Tensor:
         """v − x·Re(xᴴv)."""
         return torch.addcmul(v, x, self.dot(x, v), value=-1)
 
-    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+    def _retract(self, x: Tensor, v: Tensor) -> Tensor:
         """(x + v)/‖x + v‖."""
         return self.normalize(x + v)
 
-    def move(self, x: Tensor, v: Tensor) -> Tensor:
+    @unless_overridden("tangent", "retract")
+    def move(self, x: Tensor, v: Tensor, batched: bool = False) -> Tensor:
         z = x + v  # a solver's step is too short to overflow
         return z * self.dot(z, z).rsqrt_()
 
+    @unless_overridden("residual")
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         return self.normalize(super().admit(x, name, dtype))
 
+    @unless_overridden("residual")
     def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         vectors = points.movedim(self._axis(points[0]), -1)
         squares = _dot(vectors, vectors)
@@ -76,18 +81,18 @@ class SphereGeometry(Geometry):
             self.require_near((squares.detach() - 1).abs().flatten(1).amax(1), "points", dtype)
         return (vectors * squares.rsqrt()).movedim(-1, self._axis(points[0]))
 
-    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+    def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         return self._on_vectors(_exp, x, v)
 
-    def log(self, x: Tensor, y: Tensor) -> Tensor:
+    def _log(self, x: Tensor, y: Tensor) -> Tensor:
         return self._on_vectors(_log, x, y)
 
+    @unless_overridden("exp", "log")
     def geodesic(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
-        if self.overridden:
-            return super().geodesic(x, y, t)
         v, axis = self.log(x, y) * t, self._axis(x)
         return _exp(x.movedim(axis, -1), v.movedim(axis, -1)).movedim(-1, axis)
 
+    @unless_overridden("exp", "log")
     def mean(self, points: Tensor, weights: Tensor) -> Tensor:
         """Each vector has a mean of its own."""
         axis = self._axis(points[0])
@@ -111,7 +116,7 @@ class SphereGeometry(Geometry):
 
     def mean_square(self, x: Tensor, g: Tensor) -> Tensor:
         """One value a vector: each lies on a sphere of its own."""
-        r = self.tangent(x, g)
+        r = self.gradient(x, g)
         return self.dot(r, r) / x.shape[self.manifold.dim]
 
     def moment_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -120,9 +125,11 @@ class SphereGeometry(Geometry):
     def entries(self, x: Tensor, part: str) -> int:
         return x.shape[self.manifold.dim]
 
-    def bending(self, x: Tensor, g: Tensor) -> Linear:
+    @unless_overridden("tangent")
+    def bending(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:
         return self.dot(x, g).neg().mul
 
+    @unless_overridden("tangent", "equations")
     def linearize(self, x: Tensor) -> Linearization:
         return Linearization(lambda v: self.dot(x, v), x.mul, lambda w: self.dot(x.abs() ** 2, w))
 
@@ -157,7 +164,7 @@ def _log(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _any_tangent(x: Tensor) -> Tensor:
-    """Every direction leads to the opposite point. This is that of x's smallest entry."""
+    """A tangent vector, along x's smallest entry. Every direction leads to the opposite point."""
     if x.is_complex():
         return 1j * x
     axis = torch.arange(x.shape[-1], device=x.device) == x.abs().argmin(-1, keepdim=True)

@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from .._layout import is_sharded
-from .._torch import has_values
-from ..constraints import constrain, project_
+from .._base.internals import has_values
+from ..constraints._layout import is_sharded
+from ..constraints._record import constrain, project_
 from ..manifolds import Stiefel
 
 

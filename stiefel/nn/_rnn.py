@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from .._precision import full_precision
-from ..constraints import constrain, project_
+from .._base.precision import full_precision
+from ..constraints._record import constrain, project_
 from ._orthogonal import draw_
 
 

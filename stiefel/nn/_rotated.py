@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeVar, get_args
 import torch
 from torch import Tensor, nn
 
-from .._names import matching
-from .._precision import full_precision, working
-from ..constraints import constrain, constrained, require_module
+from .._base.names import matching
+from .._base.precision import full_precision, working
+from ..constraints._record import constrain, constrained, require_module
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Side = Literal["input", "output", "both"]

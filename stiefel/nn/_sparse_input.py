@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._pattern import Pattern
-from .._torch import coo_indices, coo_values
+from .._base.internals import coo_indices, coo_values
+from ..sparse._pattern import Pattern
 
 _MAX_DIMENSION = 2**31 - 2
 

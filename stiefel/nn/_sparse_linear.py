@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._pattern import Pattern, PatternCache
-from .._spmm import multiply, plain
+from ..sparse._pattern import Pattern, PatternCache
+from ..sparse._products import multiply, plain
 from ._sparse_input import check_shape, entries, random_places
 
 _PATTERNS: PatternCache[Pattern] = PatternCache()

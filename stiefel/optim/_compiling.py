@@ -12,13 +12,13 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from .._precision import full_precision, is_lowered
-from .._torch import DispatchMode
+from .._base.internals import DispatchMode
+from .._base.precision import full_precision, is_lowered
 from ..manifolds.sphere import SphereGeometry
 from ..manifolds.stiefel import StiefelGeometry
-from . import _transaction
-from ._batch import Batch, sort_into_batches
 from ._groups import Settings
+from ._step import transaction
+from ._step.batch import Batch, sort_into_batches
 
 _optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _NO_SETTINGS = ("params", "param_names", "manifold", "constraints")
@@ -95,7 +95,7 @@ def _traced(
         for batch in batches:
             batch.touched, batch.tallies = False, [tally_of[p] for p in batch.params]
             batch.prepare(optimizer._plan)
-        _transaction.commit(_transaction.unread(batches), known)
+        transaction.commit(transaction.unread(batches), known)
 
 
 @cache

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._entries import check_indices
-from .._torch import next_node_number, node_number
+from .._base.internals import next_node_number, node_number
+from ..sparse._entries import check_indices
 
 _USED = "stiefel.stepped"  # marks a loss's graph node
 

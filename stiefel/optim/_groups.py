@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._layout import Constraint
-from .._torch import has_values
+from .._base.internals import has_values
+from ..constraints._layout import Constraint
 
 Group = dict[str, Any]
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._entries import canonical, stored_values
-from .._layout import Constraint
-from .._precision import working
-from .._torch import has_values
+from .._base.internals import has_values
+from .._base.precision import working
+from ..constraints._layout import Constraint
 from ..manifolds import Manifold
+from ..sparse._entries import canonical, stored_values
 from ._groups import Group, constraints_of, names_of
 
 FORMAT = 2

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from .. import constraints
-from .._layout import is_sharded
-from .._torch import own_parameters
+from .._base.internals import own_parameters
+from ..constraints import _record
+from ..constraints._layout import is_sharded
 
 
 class ModuleWatch:
     """Remembers where a group's parameters were in their module, and their constraints."""
 
-    def __init__(self, members: constraints.Members) -> None:
+    def __init__(self, members: _record.Members) -> None:
         self.module, self.edits = members.module, members.edits
         kept = set(map(id, members))
         self.constraints = {name: c for name, p, c in members.found if id(p) in kept}
@@ -34,15 +34,15 @@ class ModuleWatch:
                     f"{name} was replaced after the optimizer was built, as assign=True, to_empty "
                     "and fully_shard do: build the optimizer, and its groups, afterwards"
                 )
-        if self.edits == constraints.edits:
+        if self.edits == _record.edits:
             return
-        for name, _, constraint in constraints.parameters_of(self.module):
+        for name, _, constraint in _record.parameters_of(self.module):
             if self.constraints.get(name, constraint) != constraint:
-                change = "freed" if constraint == constraints.FREE else "constrained"
+                change = "freed" if constraint == _record.FREE else "constrained"
                 raise RuntimeError(
                     f"{name} was {change} after the optimizer was built: build it afterwards"
                 )
-        self.edits = constraints.edits
+        self.edits = _record.edits
 
     def pattern(self, param: Tensor) -> tuple[Tensor, ...] | None:
         """The indices of the sparse layer whose values `param` is, if it is."""

@@ -6,9 +6,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from .._step import Operands, Plan
 from ..manifolds import Manifold, Stiefel
 from ._groups import Group, learning_rate, require_range
+from ._step import Operands, Plan
 from .base import Params, _ManifoldOptimizer
 
 __all__ = ["RiemannianAdam", "StiefelAdam", "StiefelAdamW"]

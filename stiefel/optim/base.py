@@ -8,17 +8,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .. import constraints
-from .._entries import check_indices
-from .._layout import Constraint, is_sharded
-from .._precision import full_precision, widen
-from .._step import Operands, Plan
-from .._torch import has_values, hooked_on_demand, mark_static, never_compiled, version
+from .._base.internals import has_values, hooked_on_demand, mark_static, never_compiled, version
+from .._base.precision import full_precision, widen
+from ..constraints import _record
+from ..constraints._layout import Constraint, is_sharded
 from ..manifolds import Manifold
-from . import _compiling, _gradients, _ranks, _saving, _transaction
-from ._batch import Batch, sort_into_batches
+from ..sparse._entries import check_indices
+from . import _compiling, _gradients, _saving
 from ._groups import ADDED, Group, Settings, constraints_of, names_of, require_range, without_idle
-from ._overlap import require_separate
+from ._sharded import ranks
+from ._step import Operands, Plan, transaction
+from ._step.batch import Batch, sort_into_batches
+from ._step.overlap import require_separate
 from ._watch import ModuleWatch
 
 __all__: list[str] = []
@@ -45,7 +46,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         settings: dict[str, Any],
         module: nn.Module | None = None,
     ) -> None:
-        _ranks.refuse_zero_redundancy()
+        ranks.refuse_zero_redundancy()
         defaults = {
             "lr": lr,
             **without_idle(settings),
@@ -85,7 +86,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
 
     def _module_group(self, module: nn.Module) -> Group:
         """One group in the order of `module.parameters()`, which `step(grads=...)` relies on."""
-        params = constraints.Members(module)
+        params = _record.Members(module)
         if not params:
             raise ValueError(f"{type(module).__name__} has no parameters to optimize")
         names, _, each = map(list, zip(*params.found, strict=True))
@@ -110,7 +111,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             raise TypeError('a parameter group is a dict with a "params" entry')
         group = Settings({**self.defaults, **param_group})
         group["params"], group["param_names"] = self._named(group)
-        group["manifold"] = constraints.revived(group["manifold"])
+        group["manifold"] = _record.revived(group["manifold"])
         members = param_group["params"]
         if self._module is not None and group["manifold"] is group["constraints"] is None:
             members = self._look_up(group, self._module)
@@ -134,16 +135,16 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         super().add_param_group(group)
         if group["capturable"]:
             _compiling.register(self)
-        if isinstance(members, constraints.Members):
+        if isinstance(members, _record.Members):
             self._watches.append(ModuleWatch(members))
         with torch.no_grad():
             for param in group["params"]:
                 if param.is_sparse and not param.is_coalesced():
                     param.copy_(param.coalesce())
 
-    def _look_up(self, group: Group, module: nn.Module) -> constraints.Members:
+    def _look_up(self, group: Group, module: nn.Module) -> _record.Members:
         """Give a trainer's group the names and constraints that its parameters have in `module`."""
-        everything = constraints.Members(module)
+        everything = _record.Members(module)
         known = {param: (name, constraint) for name, param, constraint in everything.found}
         if (group["blocks"], group["flatten"]) != (1, False):
             raise ValueError("module= has each parameter's blocks and flatten: leave them out here")
@@ -248,9 +249,9 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         with _no_inference(), torch.no_grad(), full_precision():
             batches = self._batches(found)
             if any(is_sharded(batch.params[0]) for batch in batches):
-                _ranks.advance(batches, self.state, self._plan)
+                ranks.advance(batches, self.state, self._plan)
             else:
-                _transaction.advance(batches, self.state)
+                transaction.advance(batches, self.state)
         self._seen = {id(b.params[0]): (_marks(b.params), b.scratch) for b in batches if not b.idle}
         self._loaded_supports = {}
         if loss is not None:
@@ -267,9 +268,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                 if batch.capturable:
                     batch.tallies = list(map(self._tally, batch.params))
                 if batch.geometry.unconstrained or batch.params[0].numel():
-                    (batch.prepare_shards if _ranks.has_owners(batch) else batch.prepare)(
-                        self._plan
-                    )
+                    (batch.prepare_shards if ranks.has_owners(batch) else batch.prepare)(self._plan)
                     batches.append(batch)
             start = end
         return batches
@@ -386,7 +385,7 @@ def check_parameter(param: Tensor, name: str, constraint: Constraint, values: bo
             "x.to(device).requires_grad_(), not x.requires_grad_().to(device); or use "
             "x.detach().requires_grad_()"
         )
-    if constraint == constraints.FREE and not param.requires_grad:
+    if constraint == _record.FREE and not param.requires_grad:
         return  # frozen, and perhaps quantized to integers
     constraint.check(param, name)
     expanded = param.layout == torch.strided and any(
@@ -405,5 +404,5 @@ def check_parameter(param: Tensor, name: str, constraint: Constraint, values: bo
             x = widen(constraint.load(param.detach()))
             held = param.numel() == 0 or constraint.geometry.holds(x, param.dtype).all()
         if not held:
-            residual = constraints.residual_of(param, constraint)
-            raise ValueError(constraint.geometry.off_message(name, residual, _transaction.REMEDY))
+            residual = _record.residual_of(param, constraint)
+            raise ValueError(constraint.geometry.off_message(name, residual, transaction.REMEDY))

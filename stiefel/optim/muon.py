@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._step import Operands, Plan
 from ..manifolds import Manifold, Stiefel
 from ._groups import Group, Settings, require_range
+from ._step import Operands, Plan
 from .adam import _adam, _check_adam
 from .base import Params, _ManifoldOptimizer
 from .sgd import _sgd

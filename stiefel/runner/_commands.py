@@ -103,7 +103,7 @@ def plot(folders: Sequence[Path], out: Path | None) -> None:
 def info() -> None:
     import torch
 
-    from .._step import kernel
+    from .._kernel import library
 
     devices = ["cpu"]
     devices += [
@@ -117,7 +117,7 @@ def info() -> None:
         *((package, _version(package)) for package in ("numpy", "scipy", "matplotlib")),
         ("devices", ", ".join(devices)),
         ("threads", str(torch.get_num_threads())),
-        ("step path", kernel.describe()),
+        ("step path", library.describe()),
     ]
     print(_report.table(rows))
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 
 from .. import problems
-from .._devices import require_dtype
+from .._base.devices import require_dtype
 from ..manifolds.base import geometry_of
 from ..problems import Problem
 from ..problems._setup import Deadline, SetUp

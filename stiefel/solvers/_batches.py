@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._vectors import norm
+from .._numerics.vectors import norm
 from ..manifolds import Sphere
 from ..manifolds.base import geometry_of
 from ._loop import Goal

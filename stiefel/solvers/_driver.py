@@ -13,27 +13,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._precision import full_precision
-from .._vectors import norm
+from .._base.precision import full_precision
+from .._numerics.vectors import norm
 from ..manifolds import Manifold, Stiefel
 from ..penalties import _Penalty
 from ._batches import require_batches, solve_all
-from ._bb import bb
-from ._cg import cg
 from ._implicit import attached
 from ._lagrangian import Augmented, satisfy
-from ._lbfgs import lbfgs
 from ._loop import Goal, Method, descend
+from ._methods.bb import bb
+from ._methods.cg import cg
+from ._methods.lbfgs import lbfgs
+from ._methods.proximal import PenalizedModel, checked_penalties, proximal
+from ._methods.trust_region import trust_region
 from ._model import Model, Point
 from ._objective import Objective
 from ._outcome import Outcome, determinant_hint
-from ._proximal import PenalizedModel, checked_penalties, proximal
 from ._record import Record
 from ._result import Result, State, Status
 from ._second_look import SecondLook
 from ._space import Parts, Space
-from ._starts import improves, restart, settle, source
-from ._trust_region import trust_region
+from ._starts import improves, on_manifold, restart, source
 from ._unknowns import Function, Unknowns
 
 _METHODS = {
@@ -143,7 +143,7 @@ def minimize(
         if batch_dims:
             require_batches(unknowns, batch_dims)
             objective.batch = tuple(unknowns.start[0].shape[:batch_dims])
-        first = list(map(settle, unknowns.manifolds, unknowns.start))
+        first = list(map(on_manifold, unknowns.manifolds, unknowns.start))
         if batch_dims:
             result = solve_all(objective, first, goal, restarts, generator, began)
         else:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._conjugates import Conjugates, dot
-from .._precision import full_precision
+from .._base.precision import full_precision
+from .._numerics.conjugates import Conjugates, dot
 from ._many import Scales
 from ._objective import Objective
 from ._space import Parts

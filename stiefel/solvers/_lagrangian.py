@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._vectors import dot, norm
+from .._numerics.vectors import dot, norm
 from ._loop import Goal
 from ._model import Model, noise_like
 from ._objective import Objective
@@ -170,7 +170,7 @@ def satisfy(
     _set_scales(objective, model)
     objective.weighted = True
     allowed, left = 1e-10 if objective.eps < 1e-10 else 1e-5, goal.max_iter
-    error, growth, settled = 1.0, 1.0, False
+    error, growth, met = 1.0, 1.0, False
     for _ in range(_ROUNDS):
         # Early rounds need only be as exact as their multipliers are.
         slack = max(1.0, min(1e6, 1e-2 * error / allowed)) if error > 100 * allowed else 1.0
@@ -187,8 +187,8 @@ def satisfy(
         if end.status not in (Status.CONVERGED, Status.STALLED):
             break
         rescaled = any(list(map(_Condition.follow, conditions, values, spreads)))
-        settled = error <= allowed and slack == 1 and not rescaled
-        if settled or growth > 1e8:
+        met = error <= allowed and slack == 1 and not rescaled
+        if met or growth > 1e8:
             break
         if error > max(0.2 * previous, allowed) and not rescaled:
             growth *= 4
@@ -196,7 +196,7 @@ def satisfy(
                 condition.rho = 4 * condition.rho
     pairs = zip(conditions, values, strict=True)
     violation = max(condition.violation(found).max().item() for condition, found in pairs)
-    if not settled and end.status in (Status.CONVERGED, Status.STALLED):
+    if not met and end.status in (Status.CONVERGED, Status.STALLED):
         note = (
             f"the constraints are not met: the largest violation is {violation:.1e}. They may "
             "contradict each other, or need another start (restarts=) or double precision"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._conjugates import dot
-from .._vectors import Linear
+from .._numerics.conjugates import dot
+from .._numerics.vectors import Linear
 
 
 def budget(x: Sequence[Tensor]) -> int:

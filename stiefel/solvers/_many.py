@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._conjugates import Conjugates, dot
-from .._vectors import gaussian
+from .._numerics.conjugates import Conjugates, dot
+from .._numerics.vectors import gaussian
 from ._lanczos import budget, lowest_curvature
 from ._loop import TOLERANCE, Goal
 from ._model import COARSEST, FLAT, has_one_span

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._vectors import Linear, dot, gaussian, norm
+from .._numerics.vectors import Linear, dot, gaussian, norm
 from ..manifolds._orthonormal import OrthonormalGeometry
 from ..manifolds.base import Geometry
 from ._objective import Objective, Product

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._vectors import norm
+from .._numerics.vectors import norm
 from ._space import Parts
 from ._unknowns import Function, Unknowns
 

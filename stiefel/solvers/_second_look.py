@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from .._vectors import dot, gaussian, norm
+from .._numerics.vectors import dot, gaussian, norm
 from ._lanczos import budget, lowest_curvature
 from ._loop import Goal
+from ._methods.trust_region import attempt, first_radius, newton_step
 from ._model import Model, Point
-from ._trust_region import attempt, first_radius, newton_step
 
 _NEWTON_PRODUCTS = 30
 _TRIALS = 8

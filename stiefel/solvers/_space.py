@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._step.kernel.solving import quickened
-from .._vectors import Linear, norm
+from .._numerics.vectors import Linear, norm
 from ..manifolds import Grassmann
 from ..manifolds.base import Geometry, Manifold, geometry_of
+from ._quick import quickest
 
 Parts = Sequence[Tensor]
 
@@ -22,7 +22,8 @@ class Space:
     """The product of `manifolds`, at points shaped like `parts`."""
 
     def __init__(self, manifolds: Sequence[Manifold], parts: Parts) -> None:
-        self.factors = list(map(quickened, map(geometry_of, manifolds), parts))
+        self.factors = list(map(geometry_of, manifolds))
+        self.quick = list(map(quickest, self.factors, parts))
         self.ambient = all(factor.ambient for factor in self.factors)
         self.isotropic = all(factor.isotropic for factor in self.factors)
         self.move_projects = all(factor.move_projects for factor in self.factors)
@@ -54,13 +55,13 @@ class Space:
 
     def cotangent(self, x: Parts, g: Tensor) -> Tensor:
         if self.plain:
-            return self.factors[0].cotangent(x[0], g.view_as(self.like)).ravel()
+            return self.quick[0].cotangent(x[0], g.view_as(self.like)).ravel()
         return self.flatten([f.cotangent(a, b) for f, a, b in self.each(x, g)])
 
     def measure(self, x: Parts, g: Parts) -> tuple[Tensor, float]:
         """The covector of the Euclidean gradient `g`, and its norm in the metric."""
         if self.plain:
-            covector, size = self.factors[0].measure(x[0], g[0])
+            covector, size = self.quick[0].measure(x[0], g[0])
             return covector.ravel(), size
         found = [f.measure(a, b) for f, a, b in zip(self.factors, x, g, strict=True)]
         covectors, norms = zip(*found, strict=True)
@@ -75,7 +76,7 @@ class Space:
 
     def move(self, x: Parts, v: Tensor) -> Parts:
         if self.plain:
-            return [self.factors[0].move(x[0], v.view_as(self.like))]
+            return [self.quick[0].move(x[0], v.view_as(self.like))]
         return [f.move(a, b) for f, a, b in self.each(x, v)]
 
     def reach(self, x: Parts, v: Tensor) -> float:
@@ -115,4 +116,4 @@ class Space:
 
 def reduced(geometry: Geometry, x: Tensor, g: Tensor) -> Geometry:
     """Grassmann's geometry in place of one whose bases the gradient `g` doesn't tell apart."""
-    return quickened(geometry_of(Grassmann()), x) if geometry.ignores_basis(x, g) else geometry
+    return geometry_of(Grassmann()) if geometry.ignores_basis(x, g) else geometry

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._conjugates import dot
-from .._precision import double
-from .._step.kernel.solving import quickened
-from .._vectors import Linear
+from .._base.precision import double
+from .._numerics.conjugates import dot
+from .._numerics.vectors import Linear
 from ..manifolds.base import geometry_of
 from ._model import noise_like
 from ._objective import Objective, Product
@@ -22,7 +21,7 @@ class Stack:
     """A product of manifolds, whose points have one leading dimension for the problems."""
 
     def __init__(self, unknowns: Unknowns, batch_dims: int) -> None:
-        self.factors = list(map(quickened, map(geometry_of, unknowns.manifolds), unknowns.start))
+        self.factors = list(map(geometry_of, unknowns.manifolds))
         self.shape = unknowns.start[0].shape[:batch_dims]
         self.given = [x.shape for x in unknowns.start]
         self.isotropic = all(factor.isotropic for factor in self.factors)

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._linalg import orient_, orientation
+from .._numerics.linalg import orient_, orientation
 from ..manifolds.base import Manifold, geometry_of
 from ._result import Status
 from ._space import Parts
 
 
-def settle(manifold: Manifold, x: Tensor) -> Tensor:
+def on_manifold(manifold: Manifold, x: Tensor) -> Tensor:
     """`x` if it is on the manifold to rounding, so that its zeros stay, or else its projection."""
     rounding = min(8 * torch.finfo(x.dtype).eps, geometry_of(manifold).tolerance(x.dtype))
     if manifold.residual(x).max() <= rounding:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._entries import canonical, values_on, with_values
 from ..manifolds import Euclidean, Manifold
 from ..manifolds.base import geometry_of
+from ..sparse._entries import canonical, values_on, with_values
 from ._space import Parts
 
 Function = Callable[..., Any]

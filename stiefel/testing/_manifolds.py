@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._vectors import dot, gaussian, norm
+from .._numerics.vectors import dot, gaussian, norm
 from ..manifolds import Manifold
 from ..manifolds.base import BuiltIn, Geometry, geometry_of
 from ._report import CheckError, Report, checking, slope_of

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._vectors import dot, gaussian, norm
+from .._numerics.vectors import dot, gaussian, norm
 from ..manifolds import Manifold, Stiefel
 from ..solvers._model import Model, Point
 from ..solvers._objective import Objective
 from ..solvers._space import Space
-from ..solvers._starts import settle
+from ..solvers._starts import on_manifold
 from ..solvers._unknowns import Function, Unknowns
 from ._report import CheckError, Report, checking, slope_of
 
@@ -55,7 +55,7 @@ def check_hessian(
 
 def _prepare(fun: Any, x: Any, manifold: Any, jac: Any, hessp: Any) -> tuple[Model, Point]:
     unknowns = Unknowns(x, manifold)
-    start = list(map(settle, unknowns.manifolds, unknowns.start))
+    start = list(map(on_manifold, unknowns.manifolds, unknowns.start))
     model = Model(Objective(unknowns, fun, jac, hessp), Space(unknowns.manifolds, start), start)
     point = model.evaluate(start, graph=True)
     if not point.finite:

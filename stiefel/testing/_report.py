@@ -8,7 +8,7 @@ from statistics import linear_regression
 
 import torch
 
-from .._precision import full_precision
+from .._base.precision import full_precision
 
 _PER_DECADE = 4
 

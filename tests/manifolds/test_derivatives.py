@@ -15,8 +15,8 @@ from stiefel import (
     SpecialOrthogonal,
     Sphere,
     Stiefel,
-    _roots,
 )
+from stiefel._numerics import roots
 
 REAL, COMPLEX = torch.float64, torch.complex128
 B = torch.diag(torch.arange(1.0, 5)).double() + 0.3
@@ -154,7 +154,7 @@ def test_large_systems_are_solved_without_a_matrix(monkeypatch, case, name):
     w = torch.randn_like(function(x, *others))
     gradient = grad(lambda x: (function(x, *others) * w).real.sum())
     wanted = gradient(x)
-    monkeypatch.setattr(_roots, "_FEW_UNKNOWNS", 0)
+    monkeypatch.setattr(roots, "_FEW_UNKNOWNS", 0)
     torch.testing.assert_close(gradient(x), wanted, rtol=1e-9, atol=1e-11)
 
 

@@ -344,7 +344,7 @@ def test_opposite_determinants_name_the_item(size):
 
 
 def test_a_failed_iteration_names_the_item(monkeypatch):
-    monkeypatch.setattr("stiefel._logarithms._ITERATIONS", 2)
+    monkeypatch.setattr("stiefel._maps.logarithms._ITERATIONS", 2)
     x = Stiefel().random(8, 3, dtype=REAL)
     with pytest.raises(ValueError, match=r"log \(item \[1\]\) has not converged"):
         Stiefel().log(x, torch.stack([x, Stiefel().exp(x, vector(Stiefel(), x, 2))]))
@@ -433,6 +433,6 @@ def test_the_kernel_and_torch_agree_on_rotations(monkeypatch, dtype):
         return [SO.project(x + y / 2), Stiefel().project(x - y / 2), *(SO.log(*p) for p in pairs)]
 
     compiled = results()
-    monkeypatch.setattr("stiefel._cpp._library.module", None)
+    monkeypatch.setattr("stiefel._kernel.library.module", None)
     for found, wanted in zip(compiled, results(), strict=True):
         near(found, wanted, 50 * torch.finfo(dtype).eps)

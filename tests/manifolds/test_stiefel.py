@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stiefel import Stiefel
-from stiefel._step import Fused, Operands, Plan
 from stiefel.manifolds.base import geometry_of
+from stiefel.optim._step import Fused, Operands, Plan
 from tests.helpers import dense_cayley, exact, orthogonality_error, point
 
 DOUBLES = [torch.float64, torch.complex128]
@@ -82,7 +82,7 @@ def test_other_retractions_against_scipy(device, dtype, shape, length):
 def test_the_stable_form_of_a_very_tall_matrix_is_the_quick_one(device, retraction):
     x, v = pair((2, 20_483, 3), torch.complex128, device, 1e-3)
     geometry = geometry_of(Stiefel(retraction))
-    close(geometry.stable_retract(x, v), geometry.quick_retract(x, v), 1e-13)
+    close(geometry.retraction.stable(x, v), geometry.retraction.quick(x, v), 1e-13)
 
 
 def test_euclidean_geodesic_solves_its_differential_equation(device):

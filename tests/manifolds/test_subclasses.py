@@ -93,10 +93,60 @@ def test_an_overridden_method_is_used_everywhere(path, device, name):
     result = stiefel.minimize(fun, x, manifold, method="cg")
     assert result.fun == pytest.approx(stiefel.minimize(fun, x).fun)
     assert len(calls) >= result.nit > 0
-    if name != "tangent":  # which a step along the gradient has no use for
-        calls.clear()
-        stiefel.StiefelSGD([x], 0.1, manifold=manifold).step(grads=[torch.ones_like(x)])
-        assert calls
+    y = x.clone()
+    calls.clear()
+    stiefel.StiefelSGD([x], 0.1, manifold=manifold).step(grads=[torch.ones_like(x)])
+    stiefel.StiefelSGD([y], 0.1).step(grads=[torch.ones_like(x)])
+    assert calls
+    torch.testing.assert_close(x, y)
+
+
+class FirstColumnHeld(Stiefel):
+    """The bases that have the first column of the start."""
+
+    def tangent(self, x, v):
+        first, rest = x[..., :1], super().tangent(x, v)[..., 1:]
+        return torch.cat([0 * first, rest - first @ (first.mH @ rest)], -1)
+
+
+@pytest.mark.parametrize("metric", ["canonical", "euclidean"])
+@pytest.mark.parametrize("rule", ["RiemannianSGD", "RiemannianAdam", "StiefelMuon", "enforce"])
+def test_every_step_stays_in_a_subclasss_tangent_space(path, device, metric, rule):
+    layer = torch.nn.Linear(3, 6, bias=False, device=device, dtype=torch.float64)
+    stiefel.constrain(layer, "weight", FirstColumnHeld(metric=metric))
+    start, target = layer.weight.detach().clone(), torch.randn_like(layer.weight)
+    if rule == "enforce":
+        optimizer = stiefel.enforce(torch.optim.Adam(layer.parameters(), 0.05), layer)
+    else:
+        options = {"momentum": 0.5} if rule == "RiemannianSGD" else {}
+        optimizer = getattr(stiefel, rule)(layer, lr=0.05, **options)
+    for _ in range(5):
+        optimizer.zero_grad()
+        (layer.weight * target).sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(layer.weight[:, 0], start[:, 0], rtol=0, atol=1e-12)
+    assert (layer.weight * target).sum() < (start * target).sum() - 0.1
+
+
+def test_a_subclasss_gradient_vanishes_at_its_own_minimum(device):
+    manifold = FirstColumnHeld()
+    x0 = manifold.random(6, 3, dtype=torch.float64, device=device)
+    target = torch.randn_like(x0)
+    u, _, vh = torch.linalg.svd((target - x0[:, :1] @ (x0[:, :1].T @ target))[:, 1:], False)
+    best = torch.cat([x0[:, :1], u @ vh], 1)
+    assert manifold.gradient(best, -target).abs().max() < 1e-14
+    torch.testing.assert_close(
+        stiefel.minimize(lambda x: -(x * target).sum(), x0, manifold).x, best
+    )
+
+
+def test_random_points_come_from_a_subclasss_projection():
+    class Upright(Stiefel):
+        def project(self, x):
+            y = super().project(x)
+            return y * y[..., :1, :].sign()
+
+    assert (Upright().random(20, 5, 3)[:, 0] > 0).all()
 
 
 def test_a_subclass_with_its_own_retraction_takes_a_penalty(device):

@@ -18,7 +18,7 @@ from stiefel import (
     StiefelMuon,
     StiefelSGD,
 )
-from stiefel._spectral import _QUINTICS
+from stiefel._maps.spectral import _QUINTICS
 from tests.helpers import dense_cayley, exact, orthogonality_error, point, stable_form
 
 SHAPES = [(9, 4), (5, 5), (3, 8), (4, 6, 2)]

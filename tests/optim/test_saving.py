@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import stiefel
-from stiefel import Stiefel, StiefelAdam, StiefelMuon, StiefelSGD, _spectral
-from stiefel._spectral import matrix_sign
+from stiefel import Stiefel, StiefelAdam, StiefelMuon, StiefelSGD
+from stiefel._maps import spectral
+from stiefel._maps.spectral import matrix_sign
 from tests.helpers import point, stable_form
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -114,9 +115,9 @@ def test_format_1_resumes(path, monkeypatch, name, careful):
 
     The careful step transports momentum as that release did, and Muon gets its exact sign back.
     """
-    monkeypatch.setattr(_spectral, "skew_sign", lambda s, products: matrix_sign(s))
-    monkeypatch.setattr(_spectral, "_SHIFT", 0)
-    monkeypatch.setattr(_spectral, "_LEAST_SHIFT", 2e-15)
+    monkeypatch.setattr(spectral, "skew_sign", lambda s, products: matrix_sign(s))
+    monkeypatch.setattr(spectral, "_SHIFT", 0)
+    monkeypatch.setattr(spectral, "_LEAST_SHIFT", 2e-15)
     careful |= name == "muon"
     saved = torch.load(FIXTURES / "optimizer-v1.pt", weights_only=True)[name]
     model = network(torch.float64)

@@ -15,7 +15,7 @@ from torch import nn
 
 import stiefel
 from stiefel import Euclidean, SparseSupport, Stiefel, StiefelAdam, StiefelSGD
-from stiefel.optim._batch import Batch
+from stiefel.optim._step.batch import Batch
 from tests.helpers import orthogonality_error, point
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")

@@ -31,11 +31,11 @@ def test_wrong_usage_is_one_line(cli):
 
 
 def test_info(cli):
-    from stiefel._step import kernel
+    from stiefel._kernel import library
 
     lines = cli("info").out
     assert all(
-        fact in lines for fact in (stiefel.__version__, torch.__version__, kernel.describe())
+        fact in lines for fact in (stiefel.__version__, torch.__version__, library.describe())
     )
 
 

@@ -1,0 +1,1 @@
+"""Dtypes, devices, names, and every use of a private torch name."""

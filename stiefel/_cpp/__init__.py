@@ -1,1 +1,0 @@
-"""The optional C++ kernel: its sources, and `_library`, which loads it."""

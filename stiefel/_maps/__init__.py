@@ -1,0 +1,1 @@
+"""The retractions, the polar factor, logarithms, and their derivatives."""

@@ -1,0 +1,1 @@
+"""Products, factorizations, series, roots and conjugate gradients, which know no manifold."""

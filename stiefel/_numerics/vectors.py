@@ -1,0 +1,89 @@
+"""Tensors as plain vectors: inner products as Python numbers, noise, and linear systems."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.precision import double
+from .numbers import Number, read
+
+Linear = Callable[[Tensor], Tensor]
+
+
+def dot(u: Tensor, v: Tensor, batched: bool = False) -> Number:
+    """Re⟨u, v⟩, also where it is beyond the range of single precision.
+
+    If `batched`, it is an array with a value for each item along the first axis.
+    """
+    if batched:
+        return read(torch.linalg.vecdot(double(u).flatten(1), double(v).flatten(1)).real)
+    if u.ndim != 1:
+        u, v = u.reshape(-1), v.reshape(-1)
+    value = torch.vdot(u, v).item().real
+    return value if 1e-28 < abs(value) < 1e36 else torch.vdot(double(u), double(v)).item().real
+
+
+def gaussian(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Normal numbers from a generator on the CPU, which are the same on every device."""
+    noise = torch.randn(like.shape, dtype=like.dtype, device="cpu", generator=generator)
+    return noise.to(like.device)
+
+
+def norm(v: Tensor, batched: bool = False) -> Number:
+    """The Frobenius norm, also where its square is too small for double precision."""
+    if batched:
+        v = double(v).flatten(1)
+        sizes = read(torch.linalg.vector_norm(v, dim=1))
+        if (faint := sizes < 1e-140).any() and v.dtype.to_real() == torch.float64:
+            rows = v[torch.from_numpy(faint)] * 1e150
+            sizes[faint] = read(torch.linalg.vector_norm(rows, dim=1)) / 1e150
+        return sizes
+    if v.ndim > 1 and v.numel() <= 4096:  # a call less than below, but too rough for long sums
+        size = torch.linalg.vector_norm(v).item()
+        if 1e-14 < size < 1e18:
+            return size
+    v = v if v.ndim == 1 else v.reshape(-1)
+    square = dot(v, v)
+    if square < 1e-280 and (largest := v.abs().max().item()) > 0:
+        return largest * (v / largest).norm().item()
+    return math.sqrt(square)
+
+
+class Conjugate(NamedTuple):
+    """A search direction d. The solution moves by `square`/`curvature` times it."""
+
+    direction: Tensor
+    square: float  # of the residual, in the preconditioner's norm
+    curvature: float  # ⟨d, Ad⟩
+
+
+def conjugate_gradients(
+    apply: Linear,
+    residual: Tensor,
+    solved: Callable[[Tensor, float], bool],
+    limit: int,
+    precondition: Linear = lambda v: v,
+    clean: Linear = lambda v: v,
+) -> Iterator[Conjugate]:
+    """The directions that solve As = −residual from s = 0. The caller adds them up.
+
+    It ends after `limit` of them, after one with no positive curvature, or once a residual and its
+    square count as `solved`. `clean` removes what rounding adds outside the range of A.
+    """
+    z = precondition(residual)
+    direction, square = -z, dot(residual, z)
+    for _ in range(limit):
+        image = apply(direction)
+        curvature = dot(direction, image)
+        yield Conjugate(direction, square, curvature)
+        if not curvature > 0:
+            return
+        residual = clean(residual.add(image, alpha=square / curvature))
+        z = precondition(residual)
+        square, previous = dot(residual, z), square
+        if solved(residual, square):
+            return
+        direction = (direction * (square / previous)).sub_(z)

@@ -1,0 +1,80 @@
+"""How a stored tensor, perhaps sharded over processes, maps to the matrices a manifold sees."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..manifolds import Manifold
+from ..manifolds.base import Geometry, geometry_of
+
+
+class Constraint(NamedTuple):
+    """A manifold, and the way to cut a parameter into its matrices.
+
+    Pickled modules and optimizers name this class and hold its fields in this order.
+    """
+
+    manifold: Manifold
+    blocks: int = 1
+    flatten: bool = False
+
+    @property
+    def geometry(self) -> Geometry:
+        return geometry_of(self.manifold)
+
+    def check(self, param: Tensor, name: str) -> None:
+        """Raise unless `param` can carry this constraint. Reads no values."""
+        if not isinstance(self.manifold, Manifold):
+            raise TypeError(
+                f"the manifold of {name} must be an instance such as stiefel.Stiefel(), "
+                f"not {self.manifold!r}"
+            )
+        if type(self.blocks) is not int or self.blocks < 1:
+            raise ValueError(f"blocks must be a positive integer, not {self.blocks!r}")
+        if self.blocks > 1 or self.flatten:
+            if param.ndim < 2 or param.layout != torch.strided:
+                raise ValueError(f"{name} is not a dense matrix: leave out blocks and flatten")
+            rows = param.shape[0 if self.flatten else -2]
+            if rows % self.blocks:
+                raise ValueError(
+                    f"{name} has {rows} rows, which don't split into blocks={self.blocks}: "
+                    "choose a divisor of the rows"
+                )
+            param = self.matrices(torch.empty(param.shape, dtype=param.dtype, device="meta"))
+        self.geometry.check(param, name)
+
+    def matrices(self, t: Tensor) -> Tensor:
+        """`t` as a batch of matrices: a view where its strides allow, and a copy otherwise."""
+        if self.flatten:
+            t = t.to_dense().flatten(1)
+        if self.blocks > 1:
+            t = t.to_dense().unflatten(-2, (self.blocks, -1))
+        return t
+
+    def load(self, t: Any) -> Tensor:
+        """The matrices of a stored tensor. Shards are gathered unless they can step alone."""
+        if is_sharded(t):
+            t = t.to_local() if self.geometry.unconstrained else t.full_tensor()
+        return self.matrices(t)
+
+    def store(self, t: Any, value: Tensor) -> None:
+        """Write back what `load` returned."""
+        if not is_sharded(t):
+            torch.ops.aten.copy_(t, value.reshape(t.shape))  # `t.copy_` fails on fake CUDA tensors
+        elif self.geometry.unconstrained:
+            t.to_local().copy_(value.reshape(t.to_local().shape))
+        else:
+            t.copy_(shard_like(value.reshape(t.shape), t))
+
+
+def shard_like(whole: Tensor, like: Any) -> Tensor:
+    """This rank's shard of a tensor that every rank has."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def is_sharded(t: Tensor) -> bool:
+    """Whether `t` is a DTensor, without the slow import of that class."""
+    return hasattr(t, "device_mesh")

@@ -1,0 +1,1 @@
+"""`enforce`, which makes any torch optimizer keep the constraints of a module."""

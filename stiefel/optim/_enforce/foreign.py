@@ -1,0 +1,106 @@
+"""What `enforce` must know about other people's optimizers."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._base.precision import working
+
+MASTER = "stiefel_master"
+_EXACT = "stiefel_exact_v1"
+
+_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "FabricOptimizer"}
+# By the name of a class or of one of its parents.
+_UNSUITABLE = {
+    r"LBFGS": "evaluates the loss along lines that leave the manifold. Use stiefel.minimize",
+    r"\w*SAM": "evaluates the loss off the manifold. Use its base optimizer",
+    r"\w*ScheduleFree\w*|Lookahead": "moves the weights towards an average of its own. Use AdamW",
+    r"(?i:(ada)?lomo)|LayerWiseDummyOptimizer": "steps during backward. Use AdamW",
+    r"AdaHessian|SophiaH": "differentiates the gradients that it is given. Use AdamW",
+    r"ZeroRedundancyOptimizer|\w*DeepSpeed\w*": "shards the step on its own. Use fully_shard",
+}
+
+
+def unwrapped(optimizer: Any) -> Optimizer:
+    """The optimizer inside the wrappers of Accelerate and Lightning."""
+    while not _WRAPPERS.isdisjoint(cls.__name__ for cls in type(optimizer).__mro__):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"expected a torch optimizer, not a {type(optimizer).__name__}: "
+            "call stiefel.enforce(optimizer, model)"
+        )
+    return optimizer
+
+
+def require_suitable(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    for pattern, reason in _UNSUITABLE.items():
+        if any(re.fullmatch(pattern, cls.__name__) for cls in type(optimizer).__mro__):
+            raise TypeError(f"{name} can't keep a constraint, since it {reason}")
+    if not getattr(type(optimizer).step, "hooked", False):
+        raise TypeError(
+            f"{name} can't keep a constraint, since it doesn't run torch's step hooks. If it only "
+            "passes the step on to another optimizer, enforce that one"
+        )
+    if optimizer.defaults.get("differentiable"):
+        raise ValueError("a constrained step keeps no graph: leave out differentiable=True")
+
+
+def require_dense(optimizer: Optimizer, param: Tensor, name: str) -> None:
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise TypeError(
+            f"SparseAdam can't keep the constraint of {name}, whose Riemannian gradient is dense. "
+            "Use Adam"
+        )
+    if param.layout != torch.strided:
+        raise TypeError(
+            f"{name} is a sparse tensor, whose support {type(optimizer).__name__} can't keep: use "
+            "one of stiefel's optimizers, or stiefel.nn.SparseLinear, which suits any"
+        )
+
+
+def with_closure_done(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments of `step`, with its closure run and replaced by one that gives the result."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        return args, kwargs
+    with torch.enable_grad():
+        results = [closure()]
+
+    def once() -> Any:
+        if not results:
+            raise TypeError(
+                f"{type(args[0]).__name__} can't keep a constraint, since it evaluates the loss "
+                "more than once a step. Use another optimizer, or stiefel.minimize"
+            )
+        return results.pop()
+
+    if len(args) > 1:
+        return (args[0], once, *args[2:]), kwargs
+    return args, {**kwargs, "closure": once}
+
+
+def shield_precision(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Save the single-precision state of a half-precision weight so that loading won't round it.
+
+    torch casts each tensor to its parameter's dtype, unless its key is "step". A hook could undo
+    that, but a trainer may load the state before `enforce` is called.
+    """
+    for key, state in saved["state"].items():
+        if MASTER in state and _EXACT not in state:
+            exact = {k: {"step": t} for k, t in state.items() if k != "step" and torch.is_tensor(t)}
+            saved["state"][key] = {**state, _EXACT: exact}
+
+
+def widened_state(state: dict[str, Any], param: Tensor) -> Tensor | None:
+    """Bring a half-precision weight's state to single precision, and give its master copy."""
+    for key, shielded in state.pop(_EXACT, {}).items():
+        state[key] = shielded["step"].to(param.device, copy=True)
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.dtype == param.dtype:
+            state[key] = value.to(working(param.dtype))
+    return state.get(MASTER)

@@ -1,0 +1,1 @@
+"""One file a method, and the searches that they share."""

@@ -1,0 +1,198 @@
+"""The manifold proximal gradient method."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._numerics.vectors import dot, norm
+from ...penalties import L21, _Penalty
+from .._loop import Goal, Iterates
+from .._model import Model, Point
+from .._result import Status
+from .._space import Parts, Space
+from .._unknowns import Unknowns
+from .line_search import BLUR
+from .subproblem import restore, tangent_prox
+
+_WINDOW = 10  # a step must fall below the highest of so many past values
+
+
+@dataclass(slots=True)
+class _AimedPoint(Point):
+    """A point whose `grad_norm` is ‖V‖/t for the proximal gradient step V of size t."""
+
+    t: float = 0.0
+
+
+class PenalizedModel(Model):
+    """An objective with a penalty, or None, on each part. Values include the penalties.
+
+    Attributes:
+        pull: a bound on the norm of the penalties' subgradients.
+    """
+
+    smooth = False
+
+    def __init__(self, *arguments: Any, penalties: Sequence[_Penalty | None]) -> None:
+        super().__init__(*arguments)
+        self.penalties = penalties
+        self.multipliers: list[Tensor | None] = [None] * len(penalties)
+        pairs = zip(penalties, self.x0, strict=True)
+        self.pull = math.hypot(*(h._pull(x) for h, x in pairs if h))
+
+    def evaluate(self, x: Parts, graph: bool = False) -> Point:
+        point = super().evaluate(x)
+        point.fun += sum(float(h(a)) for h, a in zip(self.penalties, x, strict=True) if h)
+        return point
+
+    def calibrate(self, point: Point) -> None:
+        super().calibrate(point)
+        self.scale += self.pull
+        self.curved += self.pull
+        self.steepness += self.pull
+
+    def measure(self, x: Parts, covector: Tensor) -> float:
+        return norm(covector)  # the proximal map knows no other metric
+
+    def aim(self, point: Point, t: float) -> tuple[Parts, Parts]:
+        """The end Y of the proximal gradient step of size `t`, and a subgradient at Y."""
+        ends, subgradients = [], []
+        for i, (factor, x, g) in enumerate(self.space.each(point.x, point.egrad)):
+            penalty = self.penalties[i]
+            constraint = None if penalty is None else factor.linearize(x)
+            if penalty is None or constraint is None:
+                z = x - t * factor.tangent(x, factor.cotangent(x, g))
+                y = z if penalty is None else penalty.prox(z, t)
+            else:
+                y, z, self.multipliers[i] = tangent_prox(
+                    constraint, penalty, x, g, t, self.multipliers[i]
+                )
+            ends.append(y)
+            subgradients.append(z * 0 if penalty is None else penalty._subgradient(z, t))
+        return ends, subgradients
+
+    def finish(self, point: Point) -> Point:
+        """A point beside `point` that is on the manifold and has exact zeros.
+
+        A step's end has the zeros but is ‖V‖² off the manifold, and the retraction fills them in.
+        So this takes one more step, and returns to the manifold through the non-zeros alone.
+        If no such step goes down, the one that rises least is worth it for its zeros.
+        """
+        assert isinstance(point, _AimedPoint)
+        allowed = max(64 * self.objective.eps, 4 * self.space.residual(point.x))
+        candidates = []
+        for t in (point.t / 4**k for k in range(8)):
+            ends, parts = self.aim(point, t)[0], []
+            for factor, h, x, y in zip(
+                self.space.factors, self.penalties, point.x, ends, strict=True
+            ):
+                if h is None:
+                    parts.append(factor.move(x, y - x))
+                else:
+                    parts.append(y if factor.linear else restore(factor, h, y))
+            if self.space.residual(parts) <= allowed and (sparse := self.evaluate(parts)).finite:
+                sparse.grad_norm = point.grad_norm
+                if sparse.fun <= point.fun + BLUR * self.noise:
+                    return sparse
+                if _zeros(parts) > _zeros(point.x):
+                    candidates.append(sparse)
+        return min(candidates, key=lambda candidate: candidate.fun, default=point)
+
+
+def _zeros(parts: Parts) -> int:
+    return sum(int((x == 0).sum()) for x in parts)
+
+
+def proximal(model: PenalizedModel, goal: Goal) -> Iterates:
+    """ManPG (Chen, Ma, So and Zhang, 2020), with Barzilai–Borwein sizes and a non-monotone search.
+
+    The sizes come from the objective's gradient plus a subgradient of the penalty, which has no
+    curvature of its own but adds to the multiplier of the manifold's.
+    """
+    space = model.space
+    point = model.evaluate(model.x0)
+    if not point.finite:
+        yield point
+        return Status.NON_FINITE
+    values = deque([point.fun], maxlen=_WINDOW)
+    ceiling = point.fun
+    t: float | None = None
+    short = False
+    while True:
+        x = space.flatten(point.x)
+        # So long a step would move a point by its own norm if nothing cancelled.
+        unit = max(model.size, norm(x)) / (norm(point.egrad) + model.pull or 1.0)
+        t = 0.2 * unit if t is None else min(t, 1000 * unit)
+        y, subgradient = map(space.flatten, model.aim(point, t))
+        # These two agree, except that a very short step is lost in rounding.
+        covector = space.cotangent(point.x, point.egrad + subgradient)
+        measure = max(norm(y - x) / t, norm(covector))
+        yield _AimedPoint(point.x, point.fun, point.egrad, point.covector, measure, t=t)
+
+        trial = _backtrack(model, point, space.tangent(point.x, y - x), t, ceiling)
+        if isinstance(trial, Status):
+            return trial
+        change = space.cotangent(trial.x, trial.egrad + subgradient) - covector
+        change = torch.where(y == 0, 0, change)
+        s = space.flatten(trial.x) - x
+        sy, short = abs(dot(s, change)), not short
+        t = 2 * t if sy == 0 else sy / norm(change) / norm(change) if short else dot(s, s) / sy
+        point = trial
+        values.append(point.fun)
+        ceiling = min(ceiling, max(values))  # or the allowance for rounding would add up
+
+
+def _backtrack(
+    model: Model, point: Point, step: Tensor, t: float, reference: float
+) -> Point | Status:
+    length = norm(step)
+    failure = Status.STALLED
+    share = 1.0 if length <= model.longest else model.longest / length
+    shortest = min(length / 2, model.objective.eps * norm(model.space.flatten(point.x)))
+    while share * length > shortest and share > 1e-40:
+        trial = model.move(point, step * share)
+        if not trial.finite:
+            failure = Status.NON_FINITE
+        elif trial.fun <= reference + BLUR * model.noise - 1e-4 * share * length * length / t:
+            return trial
+        share /= 4
+    return failure
+
+
+def checked_penalties(unknowns: Unknowns, space: Space, penalty: Any) -> list[_Penalty | None]:
+    """A penalty or None for each part. Raises unless each manifold can take its own."""
+    penalties = unknowns.matching(penalty, "penalty")
+    for h, factor, x, pattern, name in zip(
+        penalties, space.factors, unknowns.start, unknowns.patterns, unknowns.names, strict=True
+    ):
+        if h is None:
+            continue
+        if not isinstance(h, _Penalty):
+            raise TypeError(f"penalty must be stiefel.L1(weight) or L21(weight), not {h!r}")
+        entrywise = factor.linear and "tangent" not in factor.overridden
+        if not entrywise and factor.linearize(x) is None:
+            raise ValueError(
+                f"a penalty needs the equations of the manifold, and {factor.manifold!r} gives "
+                "none: write its method equations(x), or add a smooth penalty to fun"
+            )
+        h._require_fit(x, name, sparse=pattern is not None)
+        if isinstance(h, L21) and pattern is not None:
+            raise ValueError(
+                f"the penalty {h!r} needs dense rows, and {name} is sparse: use .to_dense() "
+                "with manifold=stiefel.SparseSupport(mask)"
+            )
+        if isinstance(h, L21) and not -x.ndim <= h.dim < x.ndim:
+            raise ValueError(f"{name} is {x.ndim}-D, and the penalty {h!r} has no such axis")
+        if factor.of_spans:
+            mixed = x.ndim - (2 if x.shape[-2] < x.shape[-1] else 1)
+            if not isinstance(h, L21) or h.dim % x.ndim != mixed:
+                raise ValueError(
+                    f"the penalty {h!r} changes with the basis of a subspace, so it has no value "
+                    "on Grassmann: use manifold=stiefel.Stiefel()"
+                )
+    return penalties
