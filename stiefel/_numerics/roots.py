@@ -7,13 +7,16 @@ the solution of an equation too, which gives the next order.
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import vjp
 
 from .._base.devices import off_mps
-from .conjugates import Conjugates, dot
+from .conjugates import Conjugates
 from .derivatives import Function, with_pullback
+from .numbers import choose
+from .vectors import dot
 
 # Up to so many real unknowns, and so many entries in their copies of θ, J is built in one pass.
 _FEW_UNKNOWNS, _FEW_ENTRIES = 64, 1 << 21
@@ -89,14 +92,9 @@ def _least_squares(apply: Function, adjoint: Function, c: Tensor) -> Tensor:
     """Each row's s with As = c, from AᵀAs = Aᵀc. It is NaN if that doesn't converge."""
     size = c.abs().amax(1, keepdim=True)
     c = c / torch.where(size > 0, size, 1)
-    cg = Conjugates(lambda v: adjoint(apply(v)), -adjoint(c))
-    enough = torch.finfo(c.dtype).eps ** 2 * dot(c, c)
-    going = cg.square > enough
-    for _ in range(1000):
-        if not going.any():
-            break
-        curvature = cg.curvature()
-        cg.advance(torch.where(going, cg.square / curvature, 0))
-        going = going & (cg.square > enough)
-        cg.turn(going)
-    return torch.where(cg.square <= enough, cg.solution * size, torch.nan)
+    with np.errstate(all="ignore"):
+        enough = torch.finfo(c.dtype).eps ** 2 * dot(c, c, batched=True)
+        cg = Conjugates(lambda v: adjoint(apply(v)), -adjoint(c), batched=True)
+        cg.going = cg.square > enough
+        s = cg.solution(lambda _, square: square <= enough, 1000)
+        return choose(cg.square <= enough, s * size, torch.nan)

@@ -1,8 +1,7 @@
-"""Tensors as plain vectors: inner products as Python numbers, noise, and linear systems."""
+"""Tensors as plain vectors: inner products as Python numbers or arrays, and noise."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -50,40 +49,3 @@ def norm(v: Tensor, batched: bool = False) -> Number:
     if square < 1e-280 and (largest := v.abs().max().item()) > 0:
         return largest * (v / largest).norm().item()
     return math.sqrt(square)
-
-
-class Conjugate(NamedTuple):
-    """A search direction d. The solution moves by `square`/`curvature` times it."""
-
-    direction: Tensor
-    square: float  # of the residual, in the preconditioner's norm
-    curvature: float  # ⟨d, Ad⟩
-
-
-def conjugate_gradients(
-    apply: Linear,
-    residual: Tensor,
-    solved: Callable[[Tensor, float], bool],
-    limit: int,
-    precondition: Linear = lambda v: v,
-    clean: Linear = lambda v: v,
-) -> Iterator[Conjugate]:
-    """The directions that solve As = −residual from s = 0. The caller adds them up.
-
-    It ends after `limit` of them, after one with no positive curvature, or once a residual and its
-    square count as `solved`. `clean` removes what rounding adds outside the range of A.
-    """
-    z = precondition(residual)
-    direction, square = -z, dot(residual, z)
-    for _ in range(limit):
-        image = apply(direction)
-        curvature = dot(direction, image)
-        yield Conjugate(direction, square, curvature)
-        if not curvature > 0:
-            return
-        residual = clean(residual.add(image, alpha=square / curvature))
-        z = precondition(residual)
-        square, previous = dot(residual, z), square
-        if solved(residual, square):
-            return
-        direction = (direction * (square / previous)).sub_(z)

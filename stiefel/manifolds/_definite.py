@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._base.internals import coo_indices, coo_values
 from .._base.precision import double, widen
+from .._numerics.conjugates import Conjugates
 from .._numerics.derivatives import with_pullback
-from .._numerics.vectors import conjugate_gradients, dot, gaussian
+from .._numerics.vectors import dot, gaussian
 from ..sparse import mm
 
 
@@ -113,10 +114,6 @@ def _sparse_definite(b: Tensor, margin: float) -> bool:
     """
     matrix = Definite(double(b), double(b).dtype, b.device)
     noise = gaussian(matrix.root.to(matrix.b.dtype), torch.Generator().manual_seed(0))
-    steps = conjugate_gradients(
-        lambda v: matrix.color(matrix.times(matrix.color(v))),
-        noise,
-        lambda residual, square: square < 1e-14,
-        min(20 * len(b), 20_000),
-    )
-    return all(step.curvature > margin * dot(step.direction, step.direction) for step in steps)
+    cg = Conjugates(lambda v: matrix.color(matrix.times(matrix.color(v))), noise)
+    directions = cg.directions(lambda _, square: square < 1e-14, min(20 * len(b), 20_000))
+    return all(cg.curvature > margin * dot(d, d) for d in directions)

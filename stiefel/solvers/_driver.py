@@ -1,11 +1,11 @@
-"""`minimize`: its arguments, its starts and its result."""
+"""`minimize`: its arguments, and the parts that they call for."""
 
 import math
 import numbers
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,26 +14,24 @@ import numpy as np
 import torch
 
 from .._base.precision import full_precision
-from .._numerics.vectors import norm
+from .._numerics.vectors import gaussian
 from ..manifolds import Manifold, Stiefel
 from ..penalties import _Penalty
-from ._batches import require_batches, solve_all
+from ._goal import Goal, Method
 from ._implicit import attached
-from ._lagrangian import Augmented, satisfy
-from ._loop import Goal, Method, descend
+from ._lagrangian import Augmented
 from ._methods.bb import bb
 from ._methods.cg import cg
 from ._methods.lbfgs import lbfgs
 from ._methods.proximal import PenalizedModel, checked_penalties, proximal
 from ._methods.trust_region import trust_region
-from ._model import Model, Point
+from ._model import Model
 from ._objective import Objective
-from ._outcome import Outcome, determinant_hint
 from ._record import Record
-from ._result import Result, State, Status
-from ._second_look import SecondLook
+from ._result import Result, State
+from ._search import Search
 from ._space import Parts, Space
-from ._starts import improves, on_manifold, restart, source
+from ._starts import on_manifold, source
 from ._unknowns import Function, Unknowns
 
 _METHODS = {
@@ -126,113 +124,47 @@ def minimize(
     generator = source(generator)
     limit = methods[0].max_iter if max_iter is None else max_iter
     deadline = math.inf if max_time is None else began + max_time
-    goal = Goal(gtol or 0.0, gtol is None, limit, deadline, escape_saddles)
+    goal = Goal(float(gtol or 0), gtol is None, int(limit), deadline, escape_saddles)
 
     with torch.inference_mode(False), torch.no_grad(), full_precision():
-        unknowns = Unknowns(x0, manifold)
+        unknowns = Unknowns(x0, manifold, batch_dims)
         used = {name: value is not None for name, value in {**given, "callback": callback}.items()}
         used |= {"batch_dims": bool(batch_dims), "constraints": bool(constraints)}
-        used |= {
-            "differentiable": differentiable,
-            "progress": progress,
-            "a NumPy x0": unknowns.numpy,
-        }
-        _require_no_conflict(used | {"a sparse x0": any(p is not None for p in unknowns.patterns)})
+        used |= {"differentiable": differentiable, "progress": progress}
+        _require_no_conflict(
+            used | {"a NumPy x0": unknowns.numpy, "a sparse x0": unknowns.has_sparse}
+        )
         kind: Any = partial(Augmented, constraints=constraints) if constraints else Objective
         objective = kind(unknowns, fun, jac, hessp, precondition)
-        if batch_dims:
-            require_batches(unknowns, batch_dims)
-            objective.batch = tuple(unknowns.start[0].shape[:batch_dims])
         first = list(map(on_manifold, unknowns.manifolds, unknowns.start))
-        if batch_dims:
-            result = solve_all(objective, first, goal, restarts, generator, began)
-        else:
-            search = _Search(objective, methods, penalty, callback, progress)
-            with closing(search.record):
-                result = search.run(first, goal, restarts, generator)
-    return (
-        _differentiable(result, objective) if differentiable and torch.is_grad_enabled() else result
-    )
-
-
-class _Search:
-    """The descents of one problem, from all of its starts."""
-
-    def __init__(
-        self,
-        objective: Objective,
-        methods: list[Method],
-        penalty: Any,
-        callback: Any,
-        progress: bool,
-    ) -> None:
-        self.objective, self.methods, unknowns = objective, methods, objective.unknowns
-        self.space = Space(unknowns.manifolds, unknowns.start)
-        self.build: Callable[..., Model] = Model
+        space = Space(unknowns.manifolds, first, bool(batch_dims))
+        build: Callable[[Parts], Model] = partial(Model, objective, space)
         if methods[0].name == "proximal":
-            penalties = checked_penalties(unknowns, self.space, penalty)
-            self.build = partial(PenalizedModel, penalties=penalties)
-        self.record = Record(objective, self.space, callback, progress)
-
-    def run(self, first: Parts, goal: Goal, restarts: int, generator: Any) -> Result:
-        objective, record, unknowns = self.objective, self.record, self.objective.unknowns
-        best: Any = None
-        for start in range(restarts + 1):
-            x = restart(unknowns.manifolds, first, start, generator) if start else first
-            record.start = start
-            if isinstance(objective, Augmented):
-                end = satisfy(objective, Model(objective, self.space, x), goal, self._descend)
-            else:
-                end = self._descend(x, replace(goal))
-            if best is None or _beats(end, best, self.model.noise):
-                best, best_start = end, start
-            cut_short = end.status in (Status.CALLBACK, Status.MAX_TIME)
-            if cut_short or (start < restarts and goal.out_of_time()):
-                best = best._replace(status=end.status if cut_short else Status.MAX_TIME)
-                break
-        searched = restarts or best.status is not Status.CONVERGED
-        return Result(
-            x=unknowns.export(best.point.x),
-            fun=best.point.fun,
-            grad_norm=best.point.grad_norm,
-            residual=max(self.space.residual(best.point.x), best.violation),
-            nit=record.nit,
-            nfev=objective.calls,
-            seconds=time.perf_counter() - record.began,
-            start=best_start,
-            status=best.status,
-            message=best.message
-            + ("" if searched else determinant_hint(self.space.factors, first)),
-            method=best.method,
-            history=record.history,
-            nhev=objective.products,
-            curvature=best.curvature,
-            multipliers=tuple(m.numpy() if unknowns.numpy else m for m in best.multipliers),
-        )
-
-    def _descend(self, x: Parts, goal: Goal) -> Outcome:
-        self.model = model = self.build(self.objective, self.space, x)
-        return descend(model, self.methods, goal, SecondLook(model, goal), self._watch)
-
-    def _watch(self, point: Point, nit: int) -> bool:
-        if not self.record.history["fun"]:
-            _warn_of_bases(self.model, point)
-        return self.record.watch(point, nit)
+            penalties = checked_penalties(unknowns, space, penalty)
+            build = partial(PenalizedModel, objective, space, penalties=penalties)
+        record = Record(objective, space, callback, progress)
+        with closing(record), _quiet(space):
+            if batch_dims and objective.autograd:
+                objective.require_independence(_scattered(space, first))
+            result = Search(build, methods, record).run(first, goal, restarts, generator)
+    if differentiable and torch.is_grad_enabled():
+        return _differentiable(result, objective, space)
+    return result
 
 
-def _beats(new: Outcome, old: Outcome, noise: float) -> bool:
-    if new.feasible != old.feasible:
-        return new.feasible
-    if not new.feasible:
-        return new.violation < old.violation
-    return improves(_standing(new), _standing(old), noise)
+def _quiet(space: Space) -> AbstractContextManager[Any]:
+    """Silences NumPy for a batch, in whose numbers a problem that has failed leaves NaN."""
+    return np.errstate(all="ignore") if space.batched else nullcontext()
 
 
-def _standing(end: Outcome) -> tuple[float, Status]:
-    return end.point.fun if end.point.finite else math.nan, end.status
+def _scattered(space: Space, x: Parts) -> Parts:
+    """Each problem's point, moved a little in its own way: equal starts can hide a coupling."""
+    flat = space.flatten(x)
+    noise = gaussian(flat, torch.Generator().manual_seed(0)) * (flat.abs() + 1e-3) * 1e-3
+    return space.move(x, space.tangent(x, noise))
 
 
-def _differentiable(result: Result, objective: Objective) -> Result:
+def _differentiable(result: Result, objective: Objective, space: Space) -> Result:
     if not torch.as_tensor(result.success).all():
         warnings.warn(
             "minimize has not converged, so the gradients through result.x are not those of a "
@@ -240,9 +172,10 @@ def _differentiable(result: Result, objective: Objective) -> Result:
             stacklevel=3,
         )
     unknowns = objective.unknowns
-    with full_precision():
-        parts = attached(objective, result.x if unknowns.several else [result.x])
-    return replace(result, x=unknowns.pack(list(parts)))
+    x = unknowns.values(result.x if unknowns.several else [result.x])
+    with full_precision(), _quiet(space):
+        parts = attached(Model(objective, space, x))
+    return replace(result, x=unknowns.pack(unknowns.tensors(parts)))
 
 
 def _choose(method: str | None, batch_dims: int, given: dict[str, Any]) -> list[Method]:
@@ -281,16 +214,3 @@ def _check_limit(name: str, value: Any, kind: type) -> None:
         raise TypeError(f"{name} must be {wanted}, not {value!r}")
     if not value >= 0:  # type: ignore[operator]
         raise ValueError(f"{name} must be at least 0, not {value}")
-
-
-def _warn_of_bases(model: Model, point: Point) -> None:
-    """Warn if the objective changes as a basis turns, which steps on Grassmann can't follow."""
-    for factor, x, g in model.space.each(point.x, point.egrad):
-        if factor.of_spans and point.finite:
-            turning = Stiefel().tangent(x, g) - factor.tangent(x, g)
-            if norm(turning) > 10 * model.objective.eps**0.5 * (model.scale + norm(g)):
-                warnings.warn(
-                    "fun depends on the basis and not only on its span, so it has no minimum on "
-                    "Grassmann: use manifold=stiefel.Stiefel()",
-                    stacklevel=7,
-                )

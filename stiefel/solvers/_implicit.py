@@ -4,40 +4,39 @@ At a minimum the Riemannian gradient r(x, θ) vanishes, so dx = −H⁻¹·∂r/
 therefore becomes −H⁻¹c on the Euclidean gradient, from where autograd carries it to every θ.
 """
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._base.precision import full_precision
-from .._numerics.conjugates import Conjugates, dot
-from ._many import Scales
-from ._objective import Objective
+from .._numerics.conjugates import Conjugates
+from .._numerics.numbers import choose, no, nonzero, over, plus, smaller, some, times
+from ._model import Model, Point
 from ._space import Parts
-from ._stack import Local, Stack, norm
 
 
-def attached(objective: Objective, x: Parts) -> Parts:
-    """The minimum `x`, with a graph that holds one evaluation of the objective."""
-    stack, leaves = Stack(objective.unknowns, len(objective.batch)), [a.detach() for a in x]
-    everyone = stack.stacked(leaves)
-    rows = torch.arange(len(everyone[0]), device=x[0].device)
-    grads, product = objective.gradient_with_graph(leaves)
+def attached(model: Model) -> Parts:
+    """The minimum `model.x0`, with a graph that holds one evaluation of the objective."""
+    grads, product = model.objective.gradient_with_graph(model.x0)
     with torch.no_grad():
-        local = Local(objective, stack, everyone, rows)
-        local.fixed = product
-        scales = Scales(local)
-        _require_second_derivative(scales)
-    return _Minimum.apply(scales, *grads)
+        point = model.evaluate(model.x0)
+        point.product = product
+        model.calibrate(point)
+        model.balance(point)
+        _require_second_derivative(model, point)
+    return _Minimum.apply(model, point, *grads)
 
 
-def _require_second_derivative(scales: Scales) -> None:
+def _require_second_derivative(model: Model, point: Point) -> None:
     """Autograd takes a gradient that it can't follow for a constant, so compare a difference."""
-    local = scales.local
-    probe = local.stack.map("tangent", local.x, local.random(0))
-    found, wanted = local.clean(scales.hessian(probe)), local.difference(probe) / scales.unit
-    allowed = 0.2 * norm(wanted) + 10 * local.objective.eps**0.5 * norm(probe)
-    if (local.finite & scales.movable & ~(norm(found - wanted) <= allowed)).any():
+    space, norm = model.space, model.space.norm
+    probe = space.tangent(point.x, space.noise(point.covector))
+    found, wanted = model.hessian(point)(probe), model.difference(point, probe)
+    allowed = 0.2 * norm(wanted) + 10 * model.objective.eps**0.5 * model.stiffness * norm(probe)
+    if some(point.finite & model.movable & no(norm(found - wanted) <= allowed)):
         raise ValueError(
             "differentiable=True needs autograd's second derivative of fun, or its derivative of "
             "jac, and that is missing or wrong here: write them in twice differentiable operations"
@@ -46,51 +45,51 @@ def _require_second_derivative(scales: Scales) -> None:
 
 class _Minimum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, scales: Scales, *grads: Tensor) -> tuple[Tensor, ...]:
-        ctx.scales = scales
-        return tuple(x.clone() for x in scales.local.stack.unstacked(scales.local.x))
+    def forward(ctx: Any, model: Model, point: Point, *grads: Tensor) -> tuple[Tensor, ...]:
+        ctx.model, ctx.point = model, point
+        return tuple(x.clone() for x in point.x)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        local, stack = ctx.scales.local, ctx.scales.local.stack
-        with full_precision():
-            v = _solve(ctx.scales, stack.flatten(stack.stacked(outer)))
-            return None, *stack.unstacked(stack.apply("tangent", local.x, -v))
+        space = ctx.model.space
+        with full_precision(), np.errstate(all="ignore"):
+            v = _solve(ctx.model, ctx.point, space.flatten(outer).contiguous())
+            return None, None, *space.split(space.tangent(ctx.point.x, -v))
 
 
-def _solve(scales: Scales, outer: Tensor) -> Tensor:
+def _solve(model: Model, point: Point, outer: Tensor) -> Tensor:
     """The v with Hv = c, by conjugate gradients, which never enter H's null space if c doesn't."""
-    local = scales.local
-    eps, size = local.objective.eps, outer.abs().amax(1, keepdim=True)
-    outer = outer / torch.where(size > 0, size, 1)
-    residual = local.clean(local.clean(outer))
-    # No less than this is curvature: along a symmetry there is about as much as there is gradient.
-    flat = 4 * local.grad_norm / scales.size.clamp_max(1) / scales.unit + 4 * eps
-    cg = Conjugates(scales.hessian, -residual, scales.precondition, local.clean)
-    rounding = (8 * eps) ** 2 * dot(outer, scales.precondition(outer)).abs()
-    first, best, least = cg.square, cg.solution.clone(), cg.square
-    going = (cg.square > rounding) & local.finite
-    for _ in range(20 * residual.shape[1] + 100):
-        if not going.any():
-            break
-        curvature = cg.curvature()
-        metric = cg.direction if scales.weights is None else cg.direction / scales.weights
-        going = going & (curvature > flat * dot(cg.direction, metric))
-        cg.advance(torch.where(going, cg.square / curvature, 0))
-        best = torch.where(cg.square < least, cg.solution, best)
-        least = torch.minimum(cg.square, least)
-        going = going & (cg.square > eps**1.5 * first + rounding)
-        cg.turn(going)
-    unsolved = (least > max(1e-8, 1e3 * eps) * first + 100 * rounding).nonzero()[:, 0].tolist()
-    if unsolved:
-        where = (
-            "" if local.stack.single else f" of problem {unsolved[0]}, and {len(unsolved)} in all,"
-        )
+    space, eps, hessian = model.space, model.objective.eps, model.hessian(point)
+    clean, precondition = partial(space.cotangent, point.x), partial(model.balanced, point)
+    size = space.peak(outer.abs())
+    outer = over(outer, nonzero(size))
+    rounding = (8 * eps) ** 2 * abs(space.dot(outer, precondition(outer)))
+    residual = -clean(clean(outer))
+    cg = Conjugates(
+        lambda v: over(hessian(v), model.stiffness), residual, precondition, clean, space.batched
+    )
+    cg.going = (cg.square > rounding) & point.finite
+    first = least = cg.square
+    best = v = torch.zeros_like(outer)
+    flat, enough = model.flatness(point) + 4 * eps, eps**1.5 * first + rounding
+    for direction in cg.directions(lambda _, square: square <= enough, 20 * v.shape[-1] + 100):
+        best, least = choose(cg.square < least, v, best), smaller(least, cg.square)
+        lowered = direction if model.weights is None else direction / model.weights
+        cg.going = cg.going & (cg.curvature > flat * space.dot(direction, lowered))
+        v = plus(v, direction, cg.length * cg.going)
+    best, least = choose(cg.square < least, v, best), smaller(least, cg.square)
+    allowed = max(1e-8, 1e3 * eps) * first + 100 * rounding
+    if some(unsolved := point.finite & (least > allowed)):
+        numbers = np.flatnonzero(unsolved)
+        which = f" of problem {numbers[0]}, and {len(numbers)} in all," * space.batched
         raise RuntimeError(
-            f"the minimum{where} has no derivative for this loss: it can move at no cost, or is a "
+            f"the minimum{which} has no derivative for this loss: it can move at no cost, or is a "
             "saddle, in a direction that the loss depends on. Make the loss blind to that, as "
             "x @ x.mH is for a subspace, or use double precision if the curvature is only small. "
             "A run that has not converged causes this too"
         )
-    return torch.where(size == 0, 0, best * (size / scales.unit))  # also for a problem that failed
+    # A problem that failed has no gradient, unless the loss leaves it out.
+    return choose(
+        size != 0, times(choose(point.finite, best, torch.nan), size / model.stiffness), 0.0
+    )

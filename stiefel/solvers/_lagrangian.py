@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .._numerics.vectors import dot, norm
-from ._loop import Goal
-from ._model import Model, noise_like
+from ._goal import Goal
+from ._model import Model
 from ._objective import Objective
 from ._outcome import Outcome
 from ._result import Status
@@ -28,7 +28,11 @@ _SHIFT = 1e-3
 
 @dataclass
 class _Condition:
-    """One of the user's dicts. The last three fields have a number for each of its values."""
+    """One of the user's dicts. The last three fields have a number for each of its values.
+
+    Attributes:
+        spread: about how much the value changes over the size of x, which is its unit.
+    """
 
     name: str
     equality: bool
@@ -254,6 +258,6 @@ def _spreads(objective: Augmented, space: Space, x: Parts) -> list[Tensor]:
 def _shifted(space: Space, x: Parts, seed: int) -> Parts:
     """Each entry moved by a share of its part's norm, but no part by more than a tenth of it."""
     flat = space.flatten(x)
-    noises = space.split(noise_like(flat, seed))
+    noises = space.split(space.noise(flat, seed))
     shares = (min(_SHIFT, 0.1 / math.sqrt(a.numel())) for a in x)
     return [a + n * (s * (norm(a) or 1.0)) for a, n, s in zip(x, noises, shares, strict=True)]

@@ -1,18 +1,13 @@
-"""The lowest curvature that a few Hessian products can find, for a batch of problems."""
+"""The lowest curvature that a few Hessian products can find."""
 
 import math
-from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._numerics.conjugates import dot
+from .._numerics.numbers import Number, read
 from .._numerics.vectors import Linear
-
-
-def budget(x: Sequence[Tensor]) -> int:
-    """The most products. Exact zeros are the mark of a symmetry that has held the whole descent."""
-    return 150 if any(bool((part == 0).any()) for part in x) else 24
 
 
 def lowest_curvature(
@@ -20,49 +15,56 @@ def lowest_curvature(
     clean: Linear,
     start: Tensor,
     precondition: Linear | None,
-    below: Tensor,
-    limit: int,
-) -> tuple[Tensor, Tensor]:
+    below: Number,
+    limit: Number,
+) -> tuple[Number, Tensor]:
     """Each problem's lowest v·Hv over unit vectors v, and such a v where that is `below`.
 
-    Lanczos's iteration on rows, from the random covectors `start`. A problem stops early once its
-    polynomial is so large at zero that a negative eigenvalue would have shown, for all but one
-    start in a thousand. `clean` removes the normal part that rounding adds.
+    Lanczos's iteration along the last axis, from the random covectors `start`. A problem stops
+    after `limit` products, or once its polynomial is so large at zero that a negative eigenvalue
+    would have shown, for all but one start in a thousand. `clean` removes the normal part that
+    rounding adds.
     """
-    count, size = start.shape
+    size, limits = start.shape[-1], torch.as_tensor(limit, device=start.device)[..., None]
     w, z = start, start if precondition is None else precondition(start)
-    beta, previous = dot(w, z).clamp_min(0).sqrt(), torch.zeros_like(start)
+    beta, previous = _dot(w, z).clamp_min(0).sqrt(), torch.zeros_like(start)
     going = beta > 0
     at_zero, before = torch.ones_like(beta), torch.zeros_like(beta)
-    basis, alphas, betas, used = [], [], [], []
-    for _ in range(min(limit, size)):
+    basis, steps = [], []
+    for count in range(1, min(np.max(limit), size) + 1):
         inverse = torch.where(going, beta.reciprocal(), 0)
         q = w * inverse
         basis.append(q if precondition is None else z * inverse)
         w = hessian(basis[-1])
-        alpha = dot(basis[-1], w)
+        alpha = _dot(basis[-1], w)
         w = clean(w.addcmul(alpha, q, value=-1).addcmul_(beta, previous, value=-1))
         z = w if precondition is None else precondition(w)
-        alphas.append(alpha), betas.append(beta), used.append(going)  # type: ignore[func-returns-value]
+        steps.append((alpha, beta, going))
         grown = alpha * at_zero - beta * before
-        beta, previous = dot(w, z).clamp_min(0).sqrt(), q
+        beta, previous = _dot(w, z).clamp_min(0).sqrt(), q
         at_zero, before = grown / beta, at_zero
         # A change of sign shows a negative Ritz value, and more steps find a better direction.
         going = going & (at_zero < 1e3 * math.sqrt(size)) & (at_zero.abs() < 1e5 * math.sqrt(size))
-        going &= beta > 100 * torch.finfo(start.dtype).eps * alpha.abs()
+        going &= (beta > 100 * torch.finfo(start.dtype).eps * alpha.abs()) & (limits > count)
         if not going.any():
             break
-    alpha, beta, mask = (torch.cat(column, 1) for column in (alphas, betas, used))
+    alpha, beta, used = (torch.cat(column, -1) for column in zip(*steps, strict=True))
     # The steps after a problem's last get its first value, which is no lower than its lowest.
-    alpha, beta = torch.where(mask, alpha, alpha[:, :1]), torch.where(mask, beta, 0)
-    tridiagonal = (alpha.diag_embed() + beta[:, 1:].diag_embed(-1)).cpu()
-    broken = ~tridiagonal.isfinite().all((1, 2))
+    alpha, beta = torch.where(used, alpha, alpha[..., :1]), torch.where(used, beta, 0)
+    tridiagonal = (alpha.diag_embed() + beta[..., 1:].diag_embed(-1)).cpu()
+    broken = ~tridiagonal.isfinite().all((-2, -1))
     tridiagonal[broken] = 0
-    lowest = torch.linalg.eigvalsh(tridiagonal)[:, 0].masked_fill(broken, math.nan).to(start.device)
-    rows = torch.arange(count, device=start.device)
-    rows = rows[lowest < below] if precondition is None else rows
-    weights = torch.linalg.eigh(tridiagonal[rows.cpu()]).eigenvectors[..., :1].to(start.device)
-    found = (torch.stack([v[rows] for v in basis], 1) * weights).sum(1)
-    square = dot(found, found).clamp_min(torch.finfo(start.dtype).tiny)
-    directions = torch.zeros_like(start).index_copy_(0, rows, found * square.rsqrt())
-    return lowest if precondition is None else lowest / square[:, 0], directions
+    lowest = torch.linalg.eigvalsh(tridiagonal)[..., 0].masked_fill(broken, math.nan)
+    # With a preconditioner, the value too needs the direction's length.
+    wanted = lowest < torch.as_tensor(below if precondition is None else math.inf, device="cpu")
+    weights = torch.linalg.eigh(tridiagonal[wanted]).eigenvectors[..., :1].to(start.device)
+    found = torch.zeros_like(start)
+    found[wanted] = (torch.stack([v[wanted] for v in basis], 1) * weights).sum(1)
+    square = _dot(found, found).clamp_min(torch.finfo(start.dtype).tiny)
+    lowest = lowest if precondition is None else lowest / square[..., 0].cpu()
+    return read(lowest) if lowest.ndim else lowest.item(), found * square.rsqrt()
+
+
+def _dot(u: Tensor, v: Tensor) -> Tensor:
+    """Inner products that stay on the device, since only the end of the iteration is read."""
+    return (u * v).sum(-1, keepdim=True)

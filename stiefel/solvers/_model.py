@@ -1,21 +1,35 @@
 """The model of an objective on a space: its value, gradient, Hessian product and rounding."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from .._numerics.vectors import Linear, dot, gaussian, norm
+from .._numerics.numbers import (
+    Flags,
+    Number,
+    choose,
+    finite,
+    hypot,
+    larger,
+    no,
+    nonzero,
+    ratio,
+    smaller,
+    some,
+    sqrt,
+    times,
+    where,
+)
+from .._numerics.vectors import Linear
 from ..manifolds._orthonormal import OrthonormalGeometry
-from ..manifolds.base import Geometry
 from ._objective import Objective, Product
 from ._space import Parts, Space
 
-COARSEST = 1e-2  # the gradient's rounding over `Model.curved`, past which no minimum can be told
-FLAT = 40  # a `Model.curved` of so many roundings may be nothing else
+_COARSEST = 1e-2  # the gradient's rounding over `Model.curved`, past which no minimum can be told
+_FLAT = 40  # a `Model.curved` of so many roundings may be nothing else
 
 
 @dataclass(slots=True)
@@ -23,20 +37,35 @@ class Point:
     """A point with its value and its Euclidean gradient, and that gradient's covector and norm."""
 
     x: Parts
-    fun: float
+    fun: Number
     egrad: Tensor
     covector: Tensor
-    grad_norm: float
+    grad_norm: Number
     product: Product | None = None
-    corrected: bool = False  # whether it is off the straight step that led to it
+    corrected: Flags = False  # whether it is off the straight step that led to it
 
     @property
-    def finite(self) -> bool:
-        return math.isfinite(self.fun) and math.isfinite(self.grad_norm)
+    def finite(self) -> Flags:
+        return finite(self.fun) & finite(self.grad_norm)
+
+    def where(self, flags: Flags, otherwise: "Point") -> "Point":
+        """This point for some problems, and another for the rest. A mixture has no `product`."""
+        if not some(flags):
+            return otherwise
+        if not some(no(flags)):
+            return self
+        return Point(
+            [choose(flags, a, b) for a, b in zip(self.x, otherwise.x, strict=True)],
+            where(flags, self.fun, otherwise.fun),
+            choose(flags, self.egrad, otherwise.egrad),
+            choose(flags, self.covector, otherwise.covector),
+            where(flags, self.grad_norm, otherwise.grad_norm),
+            corrected=where(flags, self.corrected, otherwise.corrected),
+        )
 
 
 class Model:
-    """The objective on a space, at points of about the size of `x0`.
+    """The objective on a space, at points of about the size of `x0`. Numbers are per problem.
 
     Attributes:
         size: the Frobenius norm of a typical point.
@@ -46,27 +75,38 @@ class Model:
         steepness: the same without the share of the curvature, and at least |f|/‖x‖.
         reach: the length of a finite difference, over ‖x‖.
         noise: about the rounding error of the objective's value.
+        movable: whether the tangent space holds more than zero.
         weights: after `balance`, the factor that evens out each entry's part with the stiffest.
     """
 
-    smooth = movable = True
-    weights: Tensor | None = None
+    smooth = True
 
     def __init__(self, objective: Objective, space: Space, x0: Parts) -> None:
         self.objective, self.space, self.x0 = objective, space, x0
-        self.size = norm(space.flatten(x0)) or 1.0
-        self.longest = self.size if space.bounded else max(self.size, 1.0) / objective.eps**2
-        self.scale = self.curved = self.steepness = self.noise = self.reach = 0.0
+        self.size = nonzero(space.norm(space.flatten(x0)))
+        self.longest = self.size if space.bounded else larger(self.size, 1.0) / objective.eps**2
+        self.scale = self.curved = self.steepness = self.noise = self.reach = 0.0 * self.size
+        self.movable: Flags = True
+        self.weights: Tensor | None = None
 
-    def escaped(self, point: Point) -> bool:
+    @property
+    def stiffness(self) -> Number:
+        """About the norm of the Hessian. Dividing by it keeps products within range."""
+        return nonzero(self.scale / self.size)
+
+    def flatness(self, point: Point) -> Number:
+        """The curvature, over `stiffness`, that a symmetry may show: as much as the gradient."""
+        return 4 * point.grad_norm / smaller(self.size, 1.0) / self.stiffness
+
+    def escaped(self, point: Point) -> Flags:
         """Whether `point` is on its way to infinity, after an objective with no minimum."""
         space = self.space
-        return not space.bounded and norm(space.flatten(point.x)) > self.longest / 2
+        return not space.bounded and space.norm(space.flatten(point.x)) > self.longest / 2
 
     def evaluate(self, x: Parts, graph: bool = False) -> Point:
         value, grads, product = self.objective.evaluate(x, graph)
         covector, size = self.space.measure(x, grads)
-        if size < 1e4 * self.objective.eps * self.scale:
+        if some(size < 1e4 * self.objective.eps * self.scale):
             # What rounding leaves of the normal part is no longer small beside the rest.
             covector, size = self.space.measure(x, self.space.split(covector))
         return Point(x, value, self.space.flatten(grads), covector, size, product)
@@ -82,10 +122,10 @@ class Model:
             return space.vector(point.x, covector)
         parts = self.objective.call("precondition", point.x, space.split(covector))
         vector = space.tangent(point.x, space.flatten(parts))
-        if covector is point.covector and not dot(covector, vector) > 0:
+        if covector is point.covector and not space.dot(covector, vector) > 0:
             raise ValueError(
                 "precondition is not positive definite: ⟨grad, precondition(x, grad)⟩ "
-                f"is {dot(covector, vector):.1e}. It should approximate the Hessian's inverse"
+                f"is {space.dot(covector, vector):.1e}. It should approximate the Hessian's inverse"
             )
         return vector
 
@@ -98,61 +138,72 @@ class Model:
         curvature, project = space.curvature(x, point.egrad), clean or partial(space.cotangent, x)
 
         def apply(v: Tensor) -> Tensor:
-            product = self.objective.product(x, point.product, space.split(v))
+            self.objective.products += 1
+            product = point.product(space.split(v)) if point.product else None
             if product is None:
-                return self._difference(point, v, project)
+                return self.difference(point, v, self.reach, project)
             return project(space.flatten(product) + curvature(v))
 
         return apply
 
-    def calibrate(self, point: Point) -> None:
-        """Measure `scale` and `noise` near `point`, with one more evaluation.
+    def difference(
+        self, point: Point, v: Tensor, reach: Number = 0.0, clean: Linear | None = None
+    ) -> Tensor:
+        """The Hessian's product with `v`, by a forward difference over reach·‖x‖, or √ε·‖x‖."""
+        space, length = self.space, self.space.norm(v)
+        if not some(length != 0):
+            return v
+        reach = nonzero(reach, math.sqrt(self.objective.eps))
+        reach = reach * nonzero(space.norm(space.flatten(point.x)), self.size)
+        change = self.move(point, times(v, ratio(reach, length))).covector - point.covector
+        return times(clean(change) if clean else space.cotangent(point.x, change), length / reach)
+
+    def calibrate(self, point: Point, among: Flags = True) -> None:
+        """Measure these problems' `scale` and `noise` near `point`, with one more evaluation.
 
         Rounding x changes the gradient by ε·‖H(x∘ξ)‖ for random ξ, and projecting it loses
         ε·‖egrad‖. Their sum over ε is a scale that holds for a start at the solution, for a
         minimum of zero and for an objective with a constant added, where ‖grad f(x₀)‖ or |f| fail.
         """
-        space, egrad = self.space, point.egrad
-        probes = map(_probe, space.factors, point.x, self.x0)
-        probe = space.flatten(list(probes))
-        self.movable = norm(space.tangent(point.x, probe)) > 0.5 * norm(probe)
-        # A mask drops entries exactly, where a curved manifold subtracts its normal part.
-        parts = zip(space.factors, space.split(egrad), space.split(point.covector), strict=True)
-        projection = math.hypot(*(norm(c if factor.linear else g) for factor, g, c in parts))
-        if not space.isotropic:
-            sample = space.cotangent(point.x, noise_like(egrad) * egrad)
-            projection *= self.measure(point.x, sample) / (norm(sample) or 1.0)
-        eps, self.reach = self.objective.eps, math.sqrt(self.objective.eps)
-        while True:
-            change = self._difference(point, probe, partial(space.cotangent, point.x))
-            change = change.nan_to_num(0.0, 0.0, 0.0)
-            self.curved = self.measure(point.x, change)
+        space, norm, eps = self.space, self.space.norm, self.objective.eps
+        probe, projection = self._probe(point), self._projection_loss(point)
+        reach, longer = math.sqrt(eps), among
+        while some(longer):
+            change = self.difference(point, probe, reach).nan_to_num(0.0, 0.0, 0.0)
+            curved = self.measure(point.x, change)
             # A large normal part adds to a difference's rounding, and calls for a longer one.
-            best = min(math.sqrt(eps * projection / (self.curved or math.inf)), 0.1)
-            if not best > 3 * self.reach:
-                break
-            self.reach = best
-        self.scale = self.curved + projection
-        self.steepness = max(projection, abs(point.fun) / (norm(probe) or self.size))
-        terms = abs(point.fun) + dot(egrad.abs(), space.flatten(point.x).abs())
-        self.noise = self.objective.eps * (terms + abs(dot(change, probe)))
-        if not math.isfinite(self.scale + self.noise):
-            self.scale = self.curved = self.noise = 0.0
+            best = smaller(sqrt(eps * projection / nonzero(curved, math.inf)), 0.1)
+            longer = among & (best > 3 * reach)
+            reach = where(longer, best, reach)
+        noise = eps * (self._terms(point) + abs(space.dot(change, probe)))
+        steepness = larger(projection, abs(point.fun) / nonzero(norm(probe), self.size))
+        movable = norm(space.tangent(point.x, probe)) > 0.5 * norm(probe)
+        usable = finite(curved + projection + noise)
+        self.scale = where(among, where(usable, curved + projection, 0.0), self.scale)
+        self.curved = where(among, where(usable, curved, 0.0), self.curved)
+        self.noise = where(among, where(usable, noise, 0.0), self.noise)
+        self.steepness = where(among, steepness, self.steepness)
+        self.reach = where(among, reach, self.reach)
+        self.movable = where(among, movable, self.movable)
 
-    def is_imprecise(self) -> bool:
+    def is_imprecise(self) -> Flags:
         """Whether the gradient's rounding hides its change over much of the space."""
         rounding = self.objective.eps * self.scale
-        constant = has_one_span(self.space.factors, self.x0) and self.curved <= FLAT * rounding
-        return self.movable and not constant and 4 * rounding > COARSEST * self.curved
+        # All square bases have one span, so a function of spans is rightly constant there.
+        pairs = zip(self.space.factors, self.x0, strict=True)
+        square = all(
+            isinstance(f, OrthonormalGeometry) and x.size(-2) == x.size(-1) for f, x in pairs
+        )
+        constant = square & (self.curved <= _FLAT * rounding)
+        return self.movable & no(constant) & (4 * rounding > _COARSEST * self.curved)
 
-    def resolution(self, point: Point) -> float:
+    def resolution(self, point: Point) -> Number:
         """The least change of the value that is not rounding, by its scatter over a few ε of x."""
         space, flat = self.space, self.space.flatten(point.x)
-        near = flat + flat * noise_like(flat, 2) * (2 * torch.finfo(flat.dtype).eps)
+        near = flat + flat * space.noise(flat, 2) * (2 * torch.finfo(flat.dtype).eps)
         change = self.objective.evaluate(space.split(near))[0] - point.fun
-        scatter = abs(change - dot(point.egrad, near - flat)) if math.isfinite(change) else 0.0
-        terms = abs(point.fun) + dot(point.egrad.abs(), flat.abs())
-        return 4 * (scatter + self.objective.eps * terms)
+        scatter = where(finite(change), abs(change - space.dot(point.egrad, near - flat)), 0.0)
+        return 4 * (scatter + self.objective.eps * self._terms(point))
 
     def balance(self, point: Point) -> None:
         """Measure each part's own curvature, since parts may be in very different units."""
@@ -160,25 +211,24 @@ class Model:
         if len(point.x) == 1 or self.objective.precondition is not None:
             return
         hessian, curvatures = self.hessian(point), []
-        probes = space.flatten(list(map(_probe, space.factors, point.x, self.x0))).split(
-            space.sizes
-        )
+        probes = self._probe(point).split(space.sizes, -1)
         for i, probe in enumerate(probes):
-            alone = torch.cat([p if k == i else torch.zeros_like(p) for k, p in enumerate(probes)])
-            curvature = norm(hessian(alone).split(space.sizes)[i]) / (norm(probe) or 1.0)
-            curvatures.append(curvature if math.isfinite(curvature) else 0.0)
-        ratios = [max(curvatures) / c if c else 1.0 for c in curvatures]
-        limit = self.objective.eps**-2
-        self.weights = torch.cat(
-            [torch.full_like(p, min(r, limit)) for p, r in zip(probes, ratios, strict=True)]
-        )
+            alone = torch.cat(
+                [p if k == i else torch.zeros_like(p) for k, p in enumerate(probes)], -1
+            )
+            image = hessian(alone).split(space.sizes, -1)[i]
+            curvature = space.norm(image) / nonzero(space.norm(probe))
+            curvatures.append(where(finite(curvature), curvature, 0.0))
+        stiffest, limit = reduce(larger, curvatures), self.objective.eps**-2
+        ratios = [smaller(ratio(stiffest, curvature, 1.0), limit) for curvature in curvatures]
+        self.weights = torch.cat(list(map(times, map(torch.ones_like, probes), ratios)), -1)
 
     def balanced(self, point: Point, covector: Tensor) -> Tensor:
         """`precondition`, with the parts evened out."""
         vector = self.precondition(point, covector)
         return vector if self.weights is None else vector * self.weights
 
-    def measure(self, x: Parts, covector: Tensor) -> float:
+    def measure(self, x: Parts, covector: Tensor) -> Number:
         """A covector's norm, in the units of `Point.grad_norm`."""
         return self.space.measure(x, self.space.split(covector))[1]
 
@@ -186,33 +236,30 @@ class Model:
         """The answer, given the best iterate."""
         return point
 
-    def _difference(self, point: Point, v: Tensor, project: Linear) -> Tensor:
-        """The Hessian's product with `v`, by a forward difference of the gradient."""
-        length = norm(v)
-        if length == 0:
-            return v
-        reach = self.reach or math.sqrt(self.objective.eps)
-        reach *= norm(self.space.flatten(point.x)) or self.size
-        ahead = self.move(point, v * (reach / length))
-        return project(ahead.covector - point.covector) * (length / reach)
+    def _terms(self, point: Point) -> Number:
+        """|f| + Σ|gᵢxᵢ|, about the size of the terms whose rounding shows in the value."""
+        return abs(point.fun) + self.space.dot(point.egrad.abs(), self.space.flatten(point.x).abs())
 
+    def _projection_loss(self, point: Point) -> Number:
+        """The rounding error of projecting the Euclidean gradient, over ε."""
+        space, egrad = self.space, point.egrad
+        # A mask drops entries exactly, where a curved manifold subtracts its normal part.
+        parts = zip(space.factors, space.split(egrad), space.split(point.covector), strict=True)
+        loss = hypot(*(space.norm(c if factor.linear else g) for factor, g, c in parts))
+        if space.isotropic:
+            return loss
+        sample = space.cotangent(point.x, space.noise(egrad) * egrad)
+        return loss * (self.measure(point.x, sample) / nonzero(space.norm(sample)))
 
-def has_one_span(factors: Sequence[Geometry], x: Parts) -> bool:
-    """Whether all are square bases. A function of their spans is then constant, and rightly so."""
-    pairs = zip(factors, x, strict=True)
-    return all(isinstance(f, OrthonormalGeometry) and a.shape[-2] == a.shape[-1] for f, a in pairs)
-
-
-def _probe(geometry: Geometry, x: Tensor, x0: Tensor) -> Tensor:
-    """A random tangent vector whose entries are about as large as those of `x`, but never zero."""
-    typical = max(norm(x), norm(x0)) / math.sqrt(x.numel()) or 1.0
-    spread = noise_like(x) * (x.abs() + typical * (0.1 if geometry.fixed_norm else 1e-4))
-    v = geometry.tangent(x, spread)
-    # In few dimensions a random vector may be all but normal.
-    return v if geometry.linear else v * (norm(spread) / (norm(v) or 1.0))
-
-
-def noise_like(like: Tensor, seed: int = 0) -> Tensor:
-    """Random numbers of about modulus one: the same each time, and not from the user's source."""
-    noise = gaussian(like, torch.Generator().manual_seed(seed))
-    return 0.8 * noise.sgn() + 0.25 * noise
+    def _probe(self, point: Point) -> Tensor:
+        """A random tangent vector with entries about as large as those of x, but never zero."""
+        space, norm, parts = self.space, self.space.norm, []
+        for factor, x, x0 in zip(space.factors, point.x, self.x0, strict=True):
+            entries = math.prod(x.shape[space.batched :])
+            typical = nonzero(larger(norm(x), norm(x0)) / math.sqrt(entries))
+            least = times(torch.ones_like(x.real), typical * (0.1 if factor.fixed_norm else 1e-4))
+            spread = space.noise(x) * (x.abs() + least)
+            v = factor.tangent(x, spread)
+            # In few dimensions a random vector may be all but normal.
+            parts.append(v if factor.linear else times(v, norm(spread) / nonzero(norm(v))))
+        return space.flatten(parts)

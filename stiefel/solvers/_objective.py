@@ -1,7 +1,9 @@
 """The user's functions, and their derivatives by autograd."""
 
+import itertools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._numerics.numbers import Flags, Number, finite, no, read, some
 from .._numerics.vectors import norm
 from ._space import Parts
 from ._unknowns import Function, Unknowns
@@ -23,10 +26,8 @@ class Objective:
     Attributes:
         eps: the machine epsilon of x, or of the value if that is coarser.
         calls, products: how often `fun` was called, and the Hessian applied.
-        batch: the shape of `fun`'s value, which is a tensor unless that is empty.
+        twice: whether to try autograd's second derivative.
     """
-
-    batch: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class Objective:
         hessp: Function | None = None,
         precondition: Function | None = None,
     ) -> None:
-        self.unknowns = unknowns
+        self.unknowns, self.batch = unknowns, unknowns.batch
         self.autograd = jac is None or jac is False
         if unknowns.numpy and self.autograd:
             raise TypeError(
@@ -49,13 +50,12 @@ class Objective:
         self.precondition = (
             None if precondition is None else unknowns.adapt(precondition, "precondition", 2)
         )
-        self.dense = all(pattern is None for pattern in unknowns.patterns)
-        self.twice = self.dense and hessp is None  # whether to try autograd's second derivative
+        self.twice = self.autograd and hessp is None and not unknowns.has_sparse
         self.eps = torch.finfo(unknowns.start[0].dtype).eps
         self.calls = self.products = 0
 
-    def evaluate(self, x: Parts, graph: bool = False) -> tuple[Any, Parts, Product | None]:
-        """The value and the Euclidean gradient, and with `graph` autograd's Hessian product."""
+    def evaluate(self, x: Parts, graph: bool = False) -> tuple[Number, Parts, Product | None]:
+        """The value and the Euclidean gradient, and with `graph` the Hessian's product."""
         self.calls += 1
         unknowns = self.unknowns
         with torch.enable_grad():
@@ -67,53 +67,46 @@ class Objective:
                     raise TypeError("with jac=True, fun must return the pair (value, gradient)")
                 value, gradient = value
             number = self.number(value)
-            if not (self.batch or math.isfinite(number)):  # such as inf outside the domain
+            if not some(finite(number)):  # such as inf outside the domain
                 return number, [torch.full_like(a, torch.nan) for a in x], None
             if self.jac is not None:
-                return number, unknowns.read(self.jac(unknowns.export(x)), "jac"), None
-            if not self.autograd:
-                return number, unknowns.read(gradient, "fun"), None
-            graph = graph and self.twice
-            grads = self._differentiate(value, leaves, graph)
-        if not graph:
-            return number, grads, None
-        return number, [g.detach() for g in grads], partial(self._product, grads, leaves)
+                grads = unknowns.read(self.jac(unknowns.export(x)), "jac")
+            elif not self.autograd:
+                grads = unknowns.read(gradient, "fun")
+            else:
+                grads = self._differentiate(value, leaves, graph and self.twice)
+        if graph and self.twice:
+            return number, [g.detach() for g in grads], partial(self._product, grads, leaves)
+        return number, grads, self.exact_product(x) if graph else None
 
     def exact_product(self, x: Parts) -> Product | None:
-        """Autograd's Hessian product, if it has one."""
-        if not (self.autograd and self.twice):
-            return None
-        return self.evaluate(_beside_zeros(x), graph=True)[2]
-
-    def product(self, x: Parts, autograd: Product | None, v: Parts) -> Parts | None:
-        """The Euclidean Hessian times `v`, or None if it takes a difference of gradients."""
-        self.products += 1
+        """The user's Hessian product, or else autograd's if it has one."""
         if self.hessp is not None:
-            return self.call("hessp", x, v)
-        return autograd(v) if autograd else None
+            return partial(self.call, "hessp", x)
+        return self.evaluate(_beside_zeros(x), graph=True)[2] if self.twice else None
 
     def gradient_with_graph(self, x: Parts) -> tuple[Parts, Product]:
         """The Euclidean gradient, with a graph to all that `fun` uses, and the Hessian's product.
 
         That product never calls `fun`, so it holds after its variables have been rebound.
         """
-        unknowns, leaves = self.unknowns, [a.requires_grad_() for a in _beside_zeros(x)]
+        unknowns = self.unknowns
+        leaves = [a.detach().requires_grad_() for a in unknowns.tensors(_beside_zeros(x))]
         with torch.enable_grad():
             given = unknowns.pack(leaves)
             if self.autograd:
                 grads = self._differentiate(self.fun(given), leaves, True)
             else:
                 found = self.fun(given)[1] if self.jac is None else self.jac(given)
-                grads = list(found) if unknowns.several else [found]
+                grads = unknowns.values(found if unknowns.several else [found])
 
         def product(v: Parts) -> Parts:
             pairs = [(g, u) for g, u in zip(grads, v, strict=True) if g.requires_grad]
             if not pairs:
                 return list(map(torch.zeros_like, v))
             outputs, vectors = zip(*pairs, strict=True)
-            return torch.autograd.grad(
-                outputs, leaves, vectors, retain_graph=True, materialize_grads=True
-            )
+            found = torch.autograd.grad(outputs, leaves, vectors, True, materialize_grads=True)
+            return unknowns.values(found)
 
         return grads, product
 
@@ -146,19 +139,47 @@ class Objective:
     def _product(self, grads: Parts, leaves: Parts, v: Parts) -> Parts | None:
         # A gradient with no graph is a constant, or comes from a function that autograd can
         # differentiate only once. Others of that kind, such as torch.pdist, raise.
-        if self.twice:
-            try:
-                found = torch.autograd.grad(grads, leaves, v, retain_graph=True)
+        with suppress(RuntimeError):
+            if self.twice:
+                images = torch.autograd.grad(grads, leaves, v, retain_graph=True)
+                found = self.unknowns.values(images) if self.batch else images
                 # A second derivative may be NaN where the first is not, as eigh's is.
-                if self.batch or all(math.isfinite(norm(h)) for h in found):
+                if all(math.isfinite(norm(h)) for h in found):
                     return found
-            except RuntimeError:
-                pass
+                if not some(self._is_finite([*grads, *v]) & no(self._is_finite(found))):
+                    return found  # where only problems that have failed anyway have NaN
         self.twice = False
         return None
 
-    def number(self, value: Any) -> Any:
-        """The value that `fun` gave, as a float or for a batch as a tensor."""
+    def _is_finite(self, parts: Parts) -> Flags:
+        return finite(sum(norm(part.detach(), bool(self.batch)) for part in parts))
+
+    def require_independence(self, near: Parts) -> None:
+        """Raise if the value of one problem of a batch depends on another's point, `near`.
+
+        Any two problems differ in some bit of their numbers. So for each bit, the gradient of the
+        values on one side of it must be zero on the other.
+        """
+        with torch.enable_grad():
+            leaves = [a.detach().requires_grad_() for a in self.unknowns.tensors(near)]
+            values = self.fun(self.unknowns.pack(leaves))
+        self.number(values)
+        if not getattr(values, "requires_grad", False):
+            return  # which the first evaluation explains
+        numbers = torch.arange(values.numel(), device=values.device)
+        for bit, side in itertools.product(range((len(numbers) - 1).bit_length()), (0, 1)):
+            chosen = (numbers >> bit) & 1 == side
+            weights = chosen.to(values.dtype).view(values.shape)
+            grads = torch.autograd.grad(values, leaves, weights, True, materialize_grads=True)
+            if any(g[~chosen].nan_to_num(0.0, 0.0, 0.0).any() for g in self.unknowns.values(grads)):
+                raise ValueError(
+                    "with batch_dims, each of fun's values may depend only on its own problem's "
+                    "point, and one depends on another's: reduce over the last dimensions only, "
+                    "as in .sum((-2, -1))"
+                )
+
+    def number(self, value: Any) -> Number:
+        """The value that `fun` gave, as a float or for a batch as an array."""
         if not isinstance(value, Tensor | np.ndarray | np.number | int | float | complex):
             hint = ": pass jac=True if that is (value, gradient)" * isinstance(value, tuple)
             raise TypeError(f"fun must return a real scalar, not {type(value).__name__}{hint}")
@@ -181,7 +202,7 @@ class Objective:
             self.eps = torch.finfo(torch.float32).eps
         elif value.dtype in (torch.float16, torch.bfloat16):
             raise TypeError(f"fun returned {value.dtype}: a line search needs float32 or float64")
-        return value.detach() if self.batch else float(value.item())
+        return read(value) if self.batch else float(value.item())
 
 
 def _beside_zeros(x: Parts) -> list[Tensor]:

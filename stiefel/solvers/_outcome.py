@@ -2,57 +2,66 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..manifolds.base import Geometry
+from .._numerics.numbers import Flags, Number, some, where
 from ._model import Point
 from ._result import Status
-from ._space import Parts
 
 IMPRECISE = (
     "precision has run out: the objective is all but constant here, and rounding hides where its "
     "minimum is. Remove its constant part, or use double precision"
 )
+DETERMINANT_HINT = (
+    ". No step changes the sign of det x: to search the other sign too, pass restarts=1"
+)
 
 
 class Outcome(NamedTuple):
-    """Attributes:
-    note: why it is no success, if the status alone doesn't say.
-    feasible: whether the further constraints are nearly met, so that its value counts.
+    """The end of a descent. For a batch, the fields up to `start` may differ between problems.
+
+    Attributes:
+        note: why it is no success, if the status alone doesn't say.
+        start: the number of the start that it came from.
+        feasible: whether the further constraints are nearly met, so that its value counts.
     """
 
     point: Point
-    status: Status
-    gtol: float
-    nit: int
+    status: Any
+    gtol: Number
+    nit: Any
+    curvature: Number
+    note: Any
+    start: Any
     method: str
-    curvature: float = math.nan
-    note: str | None = None
     multipliers: Sequence[Tensor] = ()
     violation: float = 0.0
     feasible: bool = True
 
     @property
-    def message(self) -> str:
-        size = self.point.grad_norm if self.point.finite else math.nan
-        return explain(self.status, size, self.gtol, self.note)
+    def standing(self) -> tuple[Number, Any]:
+        """The value, or NaN if anything is not finite, and the status."""
+        return where(self.point.finite, self.point.fun, math.nan), self.status
+
+    def where(self, flags: Flags, otherwise: "Outcome") -> "Outcome":
+        """This end for some problems, and another for the rest."""
+        if not some(flags):
+            return otherwise
+        names = ("status", "gtol", "nit", "curvature", "note", "start")
+        mixed = {n: where(flags, getattr(self, n), getattr(otherwise, n)) for n in names}
+        return self._replace(point=self.point.where(flags, otherwise.point), **mixed)
 
 
-def explain(status: Status, grad_norm: float, gtol: float, note: str | None = None) -> str:
+def explain(status: Status, grad_norm: float, gtol: float, note: str) -> str:
+    """The message for one problem's end."""
     if not math.isfinite(grad_norm):
         return "the objective or its gradient is NaN or infinite at the start: start elsewhere"
     if note and status is Status.STALLED:
         return note
     gap = f"the gradient's norm is {grad_norm:.1e} and the tolerance {gtol:.1e}"
     return _MESSAGES[status].format(gap)
-
-
-def determinant_hint(factors: Sequence[Geometry], x: Parts) -> str:
-    if not any(factor.two_sided(part) for factor, part in zip(factors, x, strict=True)):
-        return ""
-    return ". No step changes the sign of det x: to search the other sign too, pass restarts=1"
 
 
 _MESSAGES = {

@@ -6,87 +6,118 @@ there is. Only a value that really is lower counts, so an inexact Hessian costs 
 
 import math
 from dataclasses import replace
+from functools import partial
 
-import torch
-
-from .._numerics.vectors import dot, gaussian, norm
-from ._lanczos import budget, lowest_curvature
-from ._loop import Goal
+from .._numerics.numbers import (
+    Flags,
+    Number,
+    choose,
+    finite,
+    larger,
+    no,
+    over,
+    smaller,
+    some,
+    times,
+    where,
+)
+from ._goal import Goal
+from ._lanczos import lowest_curvature
 from ._methods.trust_region import attempt, first_radius, newton_step
 from ._model import Model, Point
 
 _NEWTON_PRODUCTS = 30
 _TRIALS = 8
+# The most products of the look for saddles, and the most at a point with exact zeros. Those are
+# the mark of a symmetry that has held the whole descent.
+_LANCZOS_PRODUCTS, _SYMMETRIC_PRODUCTS = 24, 150
 
 
 class SecondLook:
-    """Attributes:
-    curvature: the lowest that the last look found, or NaN.
-    found_valley: whether Newton's step has found a lower point.
+    """The looks of one descent.
+
+    Attributes:
+        curvature: the lowest that each problem's last look found, or NaN.
+        found_valley: whether Newton's step has found a lower point.
+        radius: of the last step that did, or 0.
     """
 
     def __init__(self, model: Model, goal: Goal) -> None:
-        self.model, self.goal = model, goal
-        self.curvature, self.found_valley = math.nan, False
-        self.radius: float | None = None
+        self.model, self.goal, self.found_valley = model, goal, False
+        self.curvature: Number = math.nan
+        self.radius: Number = 0.0
 
-    def lower(self, point: Point) -> Point | None:
+    def lower(self, point: Point, among: Flags) -> tuple[Point, Flags]:
+        """A lower point for some of these problems, and which ones they are."""
         model, goal = self.model, self.goal
-        self.curvature = math.nan
+        self.curvature = where(among, math.nan, self.curvature)
         # Below the tolerance that was wanted, only parts in different units can hide anything.
-        in_doubt = goal.automatic and (point.grad_norm > goal.wanted or len(point.x) > 1)
-        if not (model.smooth and (in_doubt or goal.escape_saddles)):
-            return None
+        in_doubt = among & goal.automatic & ((point.grad_norm > goal.wanted) | (len(point.x) > 1))
+        if not (model.smooth and some(among if goal.escape_saddles else in_doubt)):
+            return point, False
         point = replace(point, product=model.objective.exact_product(point.x))
         model.balance(point)
-        if in_doubt and point.grad_norm and (found := self._along_valley(point)):
-            self.found_valley = True
-            return found
-        return self._off_saddle(point) if goal.escape_saddles else None
+        lower, found = self._along_valley(point, in_doubt & (point.grad_norm > 0))
+        self.found_valley |= some(found)
+        if goal.escape_saddles and some(rest := among & no(found)):
+            below, escaped = self._off_saddle(point, rest)
+            lower, found = below.where(escaped, lower), found | escaped
+        return lower, found
 
-    def _along_valley(self, point: Point) -> Point | None:
-        model, margin = self.model, self.model.resolution(point)
-        radius = max(first_radius(model, point), 4 * (self.radius or 0.0))
+    def _along_valley(self, point: Point, searching: Flags) -> tuple[Point, Flags]:
+        """Newton's step, within ever smaller radii."""
+        model, lower, found = self.model, point, False
+        if not some(searching):
+            return lower, found
+        margin = model.resolution(point)
+        radius = larger(first_radius(model, point), 4 * self.radius)
         for _ in range(_TRIALS):
-            newton = newton_step(model, self.goal, point, radius, 1e-4, _NEWTON_PRODUCTS)
-            if not margin < newton.decrease < math.inf:
-                return None
-            trial = attempt(model, point, newton)
-            if trial.finite and trial.fun < point.fun - margin:
-                self.radius = newton.radius
-                return trial
+            newton = newton_step(model, self.goal, point, searching, radius, 1e-4, _NEWTON_PRODUCTS)
+            searching = searching & (newton.decrease > margin) & finite(newton.decrease)
+            if not some(searching):
+                break
+            trial = attempt(model, point, newton, searching)
+            fell = searching & trial.finite & (trial.fun < point.fun - margin)
+            self.radius = where(fell, newton.radius, self.radius)
+            lower, found, searching = trial.where(fell, lower), found | fell, searching & no(fell)
+            if not some(searching):
+                break
             radius = newton.radius / 4
-        return None
+        return lower, found
 
-    def _off_saddle(self, point: Point) -> Point | None:
-        model, space = self.model, self.model.space
-        unit, hessian = model.scale / model.size or 1.0, model.hessian(point)
-
-        def precondition(rows: torch.Tensor) -> torch.Tensor:
-            return model.balanced(point, rows[0])[None]
-
+    def _off_saddle(self, point: Point, among: Flags) -> tuple[Point, Flags]:
+        """Ever shorter steps along the direction of the lowest curvature, if that is negative."""
+        model, space, eps = self.model, self.model.space, self.model.objective.eps
+        lower, found, clean = point, False, partial(space.cotangent, point.x)
+        start = clean(space.gaussian(point.covector, 1))
+        among = among & (space.norm(start) > 100 * eps * math.sqrt(start.shape[-1]))  # can it move?
+        if not some(among):
+            return lower, found
         plain = space.isotropic and len(point.x) == 1 and model.objective.precondition is None
-        start = space.cotangent(point.x, gaussian(point.covector, torch.Generator().manual_seed(1)))
-        if norm(start) <= 100 * model.objective.eps * math.sqrt(len(start)):  # no way to move
-            return None
-        # Along a symmetry, the curvature is as large as the gradient, and of either sign.
-        below = -4 * point.grad_norm / min(model.size, 1) / unit - 10 * model.objective.eps
-        lowest, directions = lowest_curvature(
-            lambda rows: (hessian(rows[0]) / unit)[None],
-            lambda rows: space.cotangent(point.x, rows[0])[None],
-            space.cotangent(point.x, start)[None],
-            None if plain else precondition,
-            start.new_full((1,), below),
-            budget(point.x),
+        has_zeros = sum(space.peak(x == 0) for x in point.x) > 0
+        hessian, negative = model.hessian(point), -model.flatness(point) - 10 * eps
+        lowest, direction = lowest_curvature(
+            lambda v: over(hessian(v), model.stiffness),
+            clean,
+            choose(among, clean(start), 0.0),
+            None if plain else partial(model.balanced, point),
+            negative,
+            where(has_zeros, _SYMMETRIC_PRODUCTS, _LANCZOS_PRODUCTS),
         )
-        self.curvature = lowest.item() * unit
-        if not lowest.item() < below:
-            return None
-        direction = space.tangent(point.x, directions[0])
-        direction = -direction if dot(point.covector, direction) > 0 else direction
-        margin, t = model.resolution(point), min(model.size, 1) if space.bounded else model.size
-        while -self.curvature * t * t / 2 > margin and t > 1e-6 * model.size:
-            trial = model.move(point, direction * (t := t / 3))
-            if trial.finite and trial.fun < point.fun - margin:
-                return trial
-        return None
+        self.curvature = where(among, lowest * model.stiffness, self.curvature)
+        if not some(searching := among & (lowest < negative)):
+            return lower, found
+        direction = space.tangent(point.x, direction)
+        direction = choose(space.dot(point.covector, direction) > 0, -direction, direction)
+        margin, t = (
+            model.resolution(point),
+            smaller(model.size, 1.0) if space.bounded else model.size,
+        )
+        while True:
+            searching = searching & (-self.curvature * t * t / 2 > margin) & (t > 1e-6 * model.size)
+            if not some(searching):
+                return lower, found
+            t = t / 3
+            trial = model.move(point, times(direction, t * searching))
+            fell = searching & trial.finite & (trial.fun < point.fun - margin)
+            lower, found, searching = trial.where(fell, lower), found | fell, searching & no(fell)

@@ -5,50 +5,80 @@ covectors into vectors, so that no inner product costs more than one call.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from .._numerics.vectors import Linear, norm
+from .._numerics.numbers import Flags, Number, choose, hypot, larger, no, read, some
+from .._numerics.vectors import Linear, dot, gaussian, norm
 from ..manifolds import Grassmann
-from ..manifolds.base import Geometry, Manifold, geometry_of
+from ..manifolds.base import Manifold, geometry_of
 from ._quick import quickest
 
 Parts = Sequence[Tensor]
 
 
 class Space:
-    """The product of `manifolds`, at points shaped like `parts`."""
+    """The product of `manifolds`, at points shaped like `parts`.
 
-    def __init__(self, manifolds: Sequence[Manifold], parts: Parts) -> None:
-        self.factors = list(map(geometry_of, manifolds))
-        self.quick = list(map(quickest, self.factors, parts))
+    If `batched`, the first axis of every part counts independent problems. A vector then has a row
+    for each, and every number that comes out is an array.
+    """
+
+    def __init__(self, manifolds: Sequence[Manifold], parts: Parts, batched: bool = False) -> None:
+        self.factors, self.batched = list(map(geometry_of, manifolds)), batched
+        self.quick = [quickest(f, x, batched) for f, x in zip(self.factors, parts, strict=True)]
+        self.dot: Callable[[Tensor, Tensor], Number] = partial(dot, batched=batched)
+        self.norm: Callable[[Tensor], Number] = partial(norm, batched=batched)
         self.ambient = all(factor.ambient for factor in self.factors)
         self.isotropic = all(factor.isotropic for factor in self.factors)
         self.move_projects = all(factor.move_projects for factor in self.factors)
         self.bounded = all(factor.fixed_norm for factor in self.factors)
-        self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in parts]
-        self.sizes = [math.prod(shape) for shape in self.shapes]
         self.complex = [x.is_complex() for x in parts]
-        # One real part is the usual case, and saving its calls is a tenth of a small solve.
-        self.plain, self.like = self.complex == [False], parts[0]
+        shapes = [x.shape[batched:] + (2,) * x.is_complex() for x in parts]
+        self.sizes = list(map(math.prod, shapes))
+        self.shapes = [(-1, *shape) if batched else shape for shape in shapes]
+        # One problem with one real part is usual, and saving its calls is a tenth of a small solve.
+        self.plain, self.like = self.complex == [False] and not batched, parts[0]
 
     def flatten(self, parts: Parts) -> Tensor:
         if self.plain:
             return parts[0].ravel()
         real = [torch.view_as_real(v.resolve_conj()) if v.is_complex() else v for v in parts]
-        return torch.cat([v.reshape(-1) for v in real])
+        flat = [v.flatten(int(self.batched)) for v in real]
+        return flat[0] if len(flat) == 1 else torch.cat(flat, -1)
 
     def split(self, flat: Tensor) -> Parts:
         if self.plain:
             return [flat.view_as(self.like)]
-        parts = []
-        for v, shape, pairs in zip(flat.split(self.sizes), self.shapes, self.complex, strict=True):
-            v = v.view(shape)
-            # A complex view must start at an even offset.
-            parts.append(torch.view_as_complex(v.clone()) if pairs else v)
-        return parts
+        pieces = zip(flat.split(self.sizes, -1), self.shapes, self.complex, strict=True)
+        # A complex view must start at an even offset, which a copy does.
+        return [
+            torch.view_as_complex(v.reshape(shape).clone()) if pairs else v.reshape(shape)
+            for v, shape, pairs in pieces
+        ]
+
+    def each(self, x: Parts, v: Tensor) -> zip:
+        """Each factor, with its parts of a point and of a vector."""
+        return zip(self.factors, x, self.split(v), strict=True)
+
+    def gaussian(self, like: Tensor, seed: int) -> Tensor:
+        """Normal numbers that are the same each time, for each problem, and not the user's."""
+        one = like[0] if self.batched else like
+        return gaussian(one, torch.Generator().manual_seed(seed)).expand_as(like)
+
+    def noise(self, like: Tensor, seed: int = 0) -> Tensor:
+        """`gaussian`, with every number brought to about modulus one."""
+        numbers = self.gaussian(like, seed)
+        return 0.8 * numbers.sgn() + 0.25 * numbers
+
+    def peak(self, values: Tensor) -> Number:
+        """Each problem's largest value."""
+        if self.batched:
+            return read(values.reshape(len(values), -1).amax(1))
+        return (values.max() if values.ndim else values).item()
 
     def tangent(self, x: Parts, v: Tensor) -> Tensor:
         return self.flatten([f.tangent(a, b) for f, a, b in self.each(x, v)])
@@ -56,16 +86,17 @@ class Space:
     def cotangent(self, x: Parts, g: Tensor) -> Tensor:
         if self.plain:
             return self.quick[0].cotangent(x[0], g.view_as(self.like)).ravel()
-        return self.flatten([f.cotangent(a, b) for f, a, b in self.each(x, g)])
+        parts = zip(self.quick, x, self.split(g), strict=True)
+        return self.flatten([f.cotangent(a, b) for f, a, b in parts])
 
-    def measure(self, x: Parts, g: Parts) -> tuple[Tensor, float]:
+    def measure(self, x: Parts, g: Parts) -> tuple[Tensor, Number]:
         """The covector of the Euclidean gradient `g`, and its norm in the metric."""
         if self.plain:
             covector, size = self.quick[0].measure(x[0], g[0])
             return covector.ravel(), size
-        found = [f.measure(a, b) for f, a, b in zip(self.factors, x, g, strict=True)]
+        found = [f.measure(a, b, self.batched) for f, a, b in zip(self.quick, x, g, strict=True)]
         covectors, norms = zip(*found, strict=True)
-        return self.flatten(covectors), math.hypot(*norms)
+        return self.flatten(covectors), hypot(*norms)
 
     def vector(self, x: Parts, covector: Tensor) -> Tensor:
         """The tangent vector that the metric pairs with `covector`."""
@@ -77,7 +108,10 @@ class Space:
     def move(self, x: Parts, v: Tensor) -> Parts:
         if self.plain:
             return [self.quick[0].move(x[0], v.view_as(self.like))]
-        return [f.move(a, b) for f, a, b in self.each(x, v)]
+        if self.batched:  # a problem that has failed must not upset the others' factorizations
+            v = v.nan_to_num(0.0, 0.0, 0.0)
+        parts = zip(self.quick, x, self.split(v), strict=True)
+        return [f.move(a, b, self.batched) for f, a, b in parts]
 
     def reach(self, x: Parts, v: Tensor) -> float:
         """The multiple of `v` that moves a bounded part by its own norm, beside one that isn't.
@@ -89,31 +123,32 @@ class Space:
         lengths = [(norm(a), norm(b)) for f, a, b in self.each(x, v) if f.fixed_norm]
         return min((size / step for size, step in lengths if step), default=math.inf)
 
-    def residual(self, x: Parts) -> float:
-        each = [f.residual(a) for f, a in zip(self.factors, x, strict=True)]
-        return max((r.max() if r.ndim else r).item() for r in each)
+    def residual(self, x: Parts) -> Number:
+        each = [self.peak(f.residual(a)) for f, a in zip(self.quick, x, strict=True)]
+        return reduce(larger, each)
 
     def curvature(self, x: Parts, g: Tensor) -> Linear:
-        terms = [f.curvature(a, b) for f, a, b in self.each(x, g)]
+        """The Hessian's term from the manifolds' curvature, for the Euclidean gradient `g`."""
+        terms = [f.curvature(a, b, self.batched) for f, a, b in self.each(x, g)]
         return lambda v: self.flatten([t(b) for t, b in zip(terms, self.split(v), strict=True)])
 
-    def across_symmetry(self, x: Parts, g: Tensor) -> Linear | None:
-        """`cotangent`, less any turns of a basis that the gradient `g` ignores, if there are such.
+    def across_symmetry(self, x: Parts, g: Tensor, among: Flags) -> Linear:
+        """`cotangent`, less any turns of a basis that the gradient `g` of these problems ignores.
 
         Newton's steps would otherwise chase the small curvature of either sign along them.
         """
-        factors = [reduced(factor, a, b) for factor, a, b in self.each(x, g)]
-        if factors == self.factors:
-            return None
-        return lambda v: self.flatten(
-            [f.cotangent(a, b) for f, a, b in zip(factors, x, self.split(v), strict=True)]
-        )
+        blind = [among & f.ignores_basis(a, b, self.batched) for f, a, b in self.each(x, g)]
+        if not any(map(some, blind)):
+            return partial(self.cotangent, x)
 
-    def each(self, x: Parts, v: Tensor) -> zip:
-        """Each factor, with its parts of a point and of a vector."""
-        return zip(self.factors, x, self.split(v), strict=True)
+        def projection(i: int) -> Linear:
+            whole = partial(self.quick[i].cotangent, x[i])
+            if not some(blind[i]):
+                return whole
+            spans = partial(quickest(geometry_of(Grassmann()), x[i]).cotangent, x[i])
+            if not some(among & no(blind[i])):
+                return spans
+            return lambda v: choose(blind[i], spans(v), whole(v))
 
-
-def reduced(geometry: Geometry, x: Tensor, g: Tensor) -> Geometry:
-    """Grassmann's geometry in place of one whose bases the gradient `g` doesn't tell apart."""
-    return geometry_of(Grassmann()) if geometry.ignores_basis(x, g) else geometry
+        maps = list(map(projection, range(len(x))))
+        return lambda v: self.flatten([f(b) for f, b in zip(maps, self.split(v), strict=True)])

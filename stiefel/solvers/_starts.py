@@ -1,6 +1,5 @@
 """Where the descents of a run begin, and which of their ends is the best."""
 
-import math
 import numbers
 import warnings
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._numerics.linalg import orient_, orientation
+from .._numerics.numbers import Flags, Number, finite, no
 from ..manifolds.base import Manifold, geometry_of
 from ._result import Status
 from ._space import Parts
@@ -48,7 +48,7 @@ def restart(
     x0: Parts,
     number: int,
     generator: torch.Generator | None,
-    batch_dims: int = 0,
+    batched: bool = False,
 ) -> Parts:
     """The random point of restart `number`, from 1.
 
@@ -60,16 +60,14 @@ def restart(
         parts.append(manifold.random(*x.shape, dtype=x.dtype, device=x.device, generator=generator))
         if geometry_of(manifold).two_sided(x):
             signs = orientation(x)
-            own = signs.shape[batch_dims:]
+            own = signs.shape[batched:]
             changes = [-1 if flips >> i & 1 else 1 for i in range(own.numel())]
             orient_(parts[-1], signs * signs.new_tensor(changes).view(own))
             flips >>= own.numel()
     return parts
 
 
-def improves(new: tuple[float, str], old: tuple[float, str], noise: float) -> bool:
+def improves(new: tuple[Number, Any], old: tuple[Number, Any], noise: Number) -> Flags:
     """Whether one (value, status) beats another: lower, or as low to `noise` and converged."""
-    if not (math.isfinite(new[0]) and math.isfinite(old[0])):
-        return math.isfinite(new[0])
-    lead = (new[1] == Status.CONVERGED) - (old[1] == Status.CONVERGED)
-    return new[0] < old[0] + 100 * noise * lead
+    lead = 1 * (new[1] == Status.CONVERGED) - 1 * (old[1] == Status.CONVERGED)
+    return finite(new[0]) & (no(finite(old[0])) | (new[0] < old[0] + 100 * noise * lead))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..manifolds import Euclidean, Manifold
+from ..manifolds import Euclidean, Manifold, Sphere
 from ..manifolds.base import geometry_of
 from ..sparse._entries import canonical, values_on, with_values
 from ._space import Parts
@@ -20,12 +20,14 @@ class Unknowns:
     """Converts between the form of x0 and the lists of dense tensors that the methods work on.
 
     Attributes:
-        start: a copy of x0. A sparse part is there as its stored values.
+        start: a copy of x0. A sparse part is there as its stored values, and a part of a batch
+            has one first axis for the problems.
+        batch: the shape of x0's batch of problems, which is empty for one problem.
         patterns: each sparse part itself, and None for a dense one.
         manifolds: the manifold of each item of `start`.
     """
 
-    def __init__(self, x0: Any, manifold: Any) -> None:
+    def __init__(self, x0: Any, manifold: Any, batch_dims: int = 0) -> None:
         self.several = isinstance(x0, tuple | list)
         given = list(x0) if self.several else [x0]
         if not given:
@@ -45,6 +47,11 @@ class Unknowns:
                 "the parts of x0 differ in type, precision or device: convert them to one of each"
             )
         self._arrays = [x.numpy() for x in self.start] if self.numpy else []
+        self.has_sparse = any(pattern is not None for pattern in self.patterns)
+        self._shapes = [x.shape for x in self.start]
+        self.batch = tuple(self._shapes[0][:batch_dims])
+        if batch_dims:
+            self.start = [self._stacked(i, batch_dims) for i in range(len(given))]
 
     def matching(self, value: Any, name: str) -> list[Any]:
         """An argument as a list with an item for each part of x0. A single item serves them all."""
@@ -57,12 +64,16 @@ class Unknowns:
         return list(value)
 
     def tensors(self, x: Parts) -> list[Tensor]:
-        """`x` with the sparse parts of x0 sparse again."""
+        """`x` with the shapes of x0, and with its sparse parts sparse again."""
+        if self.batch:
+            return [a.reshape(shape) for a, shape in zip(x, self._shapes, strict=True)]
         pairs = zip(self.patterns, x, strict=True)
         return [a if pattern is None else with_values(pattern, a) for pattern, a in pairs]
 
     def values(self, vectors: Parts) -> Parts:
         """The inverse of `tensors`, for vectors of any layout."""
+        if self.batch:
+            return [v.to_dense().reshape(x.shape) for v, x in zip(vectors, self.start, strict=True)]
         pairs = zip(self.patterns, vectors, strict=True)
         return [v.to_dense() if pattern is None else values_on(pattern, v) for pattern, v in pairs]
 
@@ -72,8 +83,18 @@ class Unknowns:
     def export(self, x: Parts) -> Any:
         """A copy of `x` in the form of x0."""
         if self.numpy:
+            x = self.tensors(x) if self.batch else x
             return self.pack([a.resolve_conj().numpy().copy() for a in x])
         return self.pack(self.tensors([a.resolve_conj().clone() for a in x]))
+
+    def export_numbers(self, numbers: Any) -> Any:
+        """A number as it is, or for a batch an array like x0 with one for each problem."""
+        if not self.batch:
+            return numbers
+        like = self.start[0]
+        found = torch.from_numpy(np.broadcast_to(numbers, len(like)).reshape(self.batch).copy())
+        found = found.to(like.device, like.dtype.to_real() if found.is_floating_point() else None)
+        return found.numpy() if self.numpy else found
 
     def read(self, value: Any, name: str) -> Parts:
         """A copy of the vector that the function `name` returned, which may reuse its buffer."""
@@ -81,7 +102,8 @@ class Unknowns:
         if not isinstance(parts, tuple | list) or len(parts) != len(self.start):
             raise ValueError(f"{name} must return a tuple with one array for each part of x0")
         if self.numpy and all(map(_is_like, parts, self._arrays)):  # the usual case, in few calls
-            return [torch.from_numpy(v.copy()) for v in parts]
+            copies = [torch.from_numpy(v.copy()) for v in parts]
+            return self.values(copies) if self.batch else copies
         vectors = []
         for v, x in zip(parts, self.tensors(self.start), strict=True):
             if not isinstance(v, Tensor | np.ndarray | np.generic):
@@ -100,9 +122,11 @@ class Unknowns:
         """`function` as one of `count` tuples, if it takes their parts as separate arguments."""
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {function!r}")
-        if self.several and _takes_parts(
-            function, count * len(self.start) + len(extra), count + len(extra)
-        ):
+        spread, packed = count * len(self.start) + len(extra), count + len(extra)
+        takes_parts = self.several and _takes_parts(function, spread, packed)
+        if self.batch:  # whose solver silences NumPy's warnings, which must not include the user's
+            function = np.errstate(**np.geterr())(function)
+        if takes_parts:
             return lambda *tuples: function(*(part for parts in tuples for part in parts), *extra)
         return (lambda *tuples: function(*tuples, *extra)) if extra else function
 
@@ -120,6 +144,23 @@ class Unknowns:
         self.start.append(x.resolve_conj().clone(memory_format=torch.contiguous_format))
         self.patterns.append(pattern)
         self.manifolds.append(manifold)
+
+    def _stacked(self, i: int, batch_dims: int) -> Tensor:
+        """Part `i` with one axis for the problems. Raises unless it is a batch of points."""
+        x, manifold, name = self.start[i], self.manifolds[i], self.names[i]
+        if self.patterns[i] is not None or not manifold.supports_batches:
+            what = f"the sparse {name}" if self.patterns[i] is not None else repr(manifold)
+            advice = "count dim from the end" if isinstance(manifold, Sphere) else "use a loop"
+            raise ValueError(f"batch_dims can't be used with {what}: {advice}")
+        if x.ndim < batch_dims or x.shape[:batch_dims] != self.batch:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}: with batch_dims={batch_dims}, every part "
+                f"begins with the same {batch_dims} dimensions"
+            )
+        one = x[(0,) * batch_dims]
+        geometry_of(manifold).check(one, f"one problem's {name}")
+        # A manifold takes the last two dimensions for one matrix, so they must not be the batch.
+        return x.reshape(-1, *torch.atleast_2d(one).shape)
 
 
 def _is_like(v: Any, like: np.ndarray) -> bool:

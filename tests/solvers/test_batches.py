@@ -1,8 +1,12 @@
 """`batch_dims`, and gradients through the answer."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stiefel import (
     L1,
@@ -45,6 +49,98 @@ def test_each_problem_has_its_own_scale(device, dtype, manifold):
     for name in ("fun", "grad_norm", "nit", "start", "status", "message", "curvature", "success"):
         assert getattr(result, name).shape == (4, 30)
     assert len(result.nit.unique()) > 1
+
+
+def test_a_stiff_problem_is_solved_in_a_batch_as_it_is_alone(device):
+    d = torch.logspace(0, 12, 10, device=device, **DOUBLE)
+    x0 = Sphere().random(8, 10, device=device, **DOUBLE)
+    result = minimize(lambda x: (d * x * x).sum(-1), x0, Sphere(), batch_dims=1)
+    assert result.success.all()
+    torch.testing.assert_close(result.fun, torch.ones_like(result.fun), rtol=1e-9, atol=0)
+
+
+@given(
+    seed=st.integers(0, 2**16),
+    manifold=st.sampled_from([Sphere(-2), Stiefel(), Stiefel("qr", "euclidean"), Grassmann()]),
+    dtype=st.sampled_from([torch.float64, torch.complex128]),
+    # For each problem, the decades of its scale, of its condition and of a constant on top.
+    decades=st.lists(
+        st.tuples(st.integers(-30, 30), st.integers(1, 12), st.sampled_from([0, 0, 6, 30])),
+        min_size=2,
+        max_size=3,
+    ),
+)
+def test_a_batch_ends_as_its_problems_do_one_by_one(device, seed, manifold, dtype, decades):
+    torch.manual_seed(seed)
+    like = {"device": device, **DOUBLE}
+    spectra = torch.stack([torch.logspace(0, k, 6, **like) + (10.0**c - 1) for _, k, c in decades])
+    scales = torch.tensor([10.0**s for s, _, _ in decades], **like)
+    d, x0 = spectra * scales[:, None], manifold.random(len(decades), 6, 2, dtype=dtype).to(device)
+
+    def solve(d, x0, **options):
+        return minimize(lambda x: trace(d.diag_embed().to(dtype), x), x0, manifold, **options)
+
+    batch = solve(d, x0, batch_dims=1)
+    minima = 2 * d[:, 0] if isinstance(manifold, Sphere) else d[:, :2].sum(1)
+    for i, method in itertools.product(range(len(d)), ["trust-region", None]):
+        alone = solve(d[i], x0[i], method=method)
+        assert batch.status[i] is alone.status
+        assert batch.fun[i].item() == pytest.approx(alone.fun, rel=1e-7, abs=0)
+        if alone.success:
+            assert alone.fun == pytest.approx(minima[i].item(), rel=1e-7, abs=0)
+
+
+@pytest.mark.parametrize("path", ["kernel", "torch"], indirect=True)
+@pytest.mark.parametrize("max_iter", [3, None])
+def test_a_problem_takes_the_same_steps_whatever_is_beside_it(path, device, max_iter):
+    """With many local minima, so that another path would end elsewhere."""
+    waves = 4 * torch.randn(12, 5, 2, device=device, **DOUBLE)
+    x0 = Stiefel().random(12, 5, 2, device=device, **DOUBLE)
+
+    def solve(waves, x0, **options):
+        def fun(x):
+            return (waves * x + 1).sin().sum((-2, -1))
+
+        return minimize(fun, x0, method="trust-region", max_iter=max_iter, **options)
+
+    batch, alone = solve(waves, x0, batch_dims=1), list(map(solve, waves, x0))
+    assert list(batch.status) == [result.status for result in alone]
+    assert batch.nit.tolist() == [result.nit for result in alone]
+    torch.testing.assert_close(batch.x, torch.stack([result.x for result in alone]))
+
+
+def test_a_second_derivative_that_is_nan_gives_way_to_differences():
+    def fun(x):  # the eigenvalues are all 1, where eigh has no second derivative
+        return trace(a, x) + torch.linalg.eigvalsh(x.mH @ x).square().sum(-1)
+
+    a, x0 = hermitian(3, 5, **DOUBLE), torch.eye(5, 2, **DOUBLE).repeat(3, 1, 1)
+    result = minimize(fun, x0, batch_dims=1)
+    assert result.success.all()
+    torch.testing.assert_close(result.fun, torch.linalg.eigvalsh(a)[:, :2].sum(1) + 2)
+
+
+@pytest.mark.parametrize("equal_starts", [False, True])
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: x.mean(0),
+        lambda x: x.mean(1, keepdim=True),
+        lambda x: x.roll(2, 1),
+        lambda x: torch.where(torch.arange(12).view(3, 4, 1, 1) == 11, x[0, 3], x),  # one pair
+    ],
+)
+def test_any_coupling_of_the_problems_is_refused(other, equal_starts):
+    x0 = torch.eye(5, 2).repeat(3, 4, 1, 1) if equal_starts else Stiefel().random(3, 4, 5, 2)
+    with pytest.raises(ValueError, match="another's"):
+        minimize(lambda x: (x - other(x)).square().sum((-2, -1)), x0, batch_dims=2)
+
+
+def test_a_users_numpy_warnings_are_not_silenced():
+    def fun(x):
+        return x.sum(-1) + np.exp(-np.ones(1) / 0)
+
+    with pytest.warns(RuntimeWarning, match="divide by zero"):
+        minimize(fun, np.eye(2, 3), Sphere(), jac=np.ones_like, batch_dims=1)
 
 
 def test_each_fit_on_the_orthogonal_group_has_its_own_restart(device):

@@ -37,11 +37,17 @@ def test_the_answer_does_not_depend_on_the_scale(method, dtype, near, device):
 
 
 @smooth
-@pytest.mark.parametrize("scale", [1e-200, 1e200])
-def test_a_scale_beyond_the_range_of_squares_is_no_false_success(method, scale, device):
+@pytest.mark.parametrize(
+    ("scale", "status"),
+    [(1e-200, "stalled"), (1e-100, "converged"), (1e100, "converged"), (1e200, "non_finite")],
+)
+def test_success_ends_with_the_range_of_squares(method, scale, status, device):
     fun, x0, manifold, minimum = brockett(dtype=torch.float64, device=device)
-    result = minimize(lambda x: scale * fun(x), x0, manifold, method=method, max_iter=200)
-    assert not result.success or fun(result.x) == pytest.approx(minimum.item())
+    result = minimize(lambda x: scale * fun(x), x0, manifold, method=method)
+    assert result.status == status
+    expected = minimum if status == "converged" else fun(x0)
+    assert fun(result.x).item() == pytest.approx(expected.item())
+    assert result.grad_norm > 0  # where its square underflows, zero would pass for convergence
 
 
 @smooth

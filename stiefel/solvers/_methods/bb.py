@@ -1,7 +1,7 @@
 """Wen and Yin's curvilinear search."""
 
 from ..._numerics.vectors import dot
-from .._loop import Goal, Iterates
+from .._goal import Goal, Iterate, Iterates
 from .._model import Model
 from .._result import Status
 from .line_search import search
@@ -15,7 +15,7 @@ def bb(model: Model, goal: Goal) -> Iterates:
     A step must fall below a running mean of the past values (Zhang and Hager, 2004).
     """
     point = model.evaluate(model.x0)
-    yield point
+    yield Iterate(point)
     t: float | None = None
     grad = model.space.vector(point.x, point.covector)
     mean, weight = point.fun, 1.0
@@ -23,9 +23,10 @@ def bb(model: Model, goal: Goal) -> Iterates:
     while True:
         step = search(model, point, -grad, t, reference=max(mean, point.fun))
         if isinstance(step, Status):
-            return step
+            yield Iterate(point, moved=False, stuck=True, failure=step)
+            return
         old, point = point, step.point
-        yield point
+        yield Iterate(point)
         old_grad, grad = grad, model.space.vector(point.x, point.covector)
         # With s = −t·grad and y the gradient's change: ⟨s, s⟩/⟨s, y⟩, then ⟨s, y⟩/⟨y, y⟩.
         square = old.grad_norm * old.grad_norm

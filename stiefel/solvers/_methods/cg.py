@@ -1,7 +1,7 @@
 """Nonlinear conjugate gradients."""
 
 from ..._numerics.vectors import dot
-from .._loop import Goal, Iterates
+from .._goal import Goal, Iterate, Iterates
 from .._model import Model
 from .._result import Status
 from .line_search import search
@@ -13,7 +13,7 @@ def cg(model: Model, goal: Goal) -> Iterates:
     The last direction is carried along by projection (Sato, 2022).
     """
     point = model.evaluate(model.x0)
-    yield point
+    yield Iterate(point)
     descent = direction = -model.precondition(point, point.covector)
     slope = dot(point.covector, direction)
     t: float | None = None
@@ -21,11 +21,12 @@ def cg(model: Model, goal: Goal) -> Iterates:
         step = search(model, point, direction, t, flatness=0.1)
         if isinstance(step, Status):
             if direction is descent:
-                return step
+                yield Iterate(point, moved=False, stuck=True, failure=step)
+                return
             direction, slope, t = descent, dot(point.covector, descent), None
             continue
         old, point = point, step.point
-        yield point
+        yield Iterate(point)
         descent = -model.precondition(point, point.covector)
         steepest = dot(point.covector, descent)
         overlap = dot(old.covector, descent)

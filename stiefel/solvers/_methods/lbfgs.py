@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._kernel.pairs import Pairs
 from ..._numerics.vectors import dot
-from .._loop import Goal, Iterates
+from .._goal import Goal, Iterate, Iterates
 from .._model import Model, Point
 from .._result import Status
 from .line_search import search
@@ -21,7 +21,7 @@ def lbfgs(model: Model, goal: Goal) -> Iterates:
     Transporting every pair would cost more than all the rest, and saves no iterations.
     """
     point = model.evaluate(model.x0)
-    yield point
+    yield Iterate(point)
     space = model.space
     x, memory = space.flatten(point.x), _empty_memory(model, point)
     while True:
@@ -34,11 +34,12 @@ def lbfgs(model: Model, goal: Goal) -> Iterates:
         step = search(model, point, direction, t, flatness=0.9)
         if isinstance(step, Status):
             if not memory.count:
-                return step
+                yield Iterate(point, moved=False, stuck=True, failure=step)
+                return
             memory = _empty_memory(model, point)
             continue
         old, point = (x, point.covector), step.point
-        yield point
+        yield Iterate(point)
         x = space.flatten(point.x)
         memory.add(point, old, (x, point.covector))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._numerics.vectors import dot, norm
 from ...penalties import L21, _Penalty
-from .._loop import Goal, Iterates
+from .._goal import Goal, Iterate, Iterates
 from .._model import Model, Point
 from .._result import Status
 from .._space import Parts, Space
@@ -50,7 +50,7 @@ class PenalizedModel(Model):
         point.fun += sum(float(h(a)) for h, a in zip(self.penalties, x, strict=True) if h)
         return point
 
-    def calibrate(self, point: Point) -> None:
+    def calibrate(self, point: Point, among: bool = True) -> None:
         super().calibrate(point)
         self.scale += self.pull
         self.curved += self.pull
@@ -117,8 +117,8 @@ def proximal(model: PenalizedModel, goal: Goal) -> Iterates:
     space = model.space
     point = model.evaluate(model.x0)
     if not point.finite:
-        yield point
-        return Status.NON_FINITE
+        yield Iterate(point)
+        return
     values = deque([point.fun], maxlen=_WINDOW)
     ceiling = point.fun
     t: float | None = None
@@ -132,11 +132,12 @@ def proximal(model: PenalizedModel, goal: Goal) -> Iterates:
         # These two agree, except that a very short step is lost in rounding.
         covector = space.cotangent(point.x, point.egrad + subgradient)
         measure = max(norm(y - x) / t, norm(covector))
-        yield _AimedPoint(point.x, point.fun, point.egrad, point.covector, measure, t=t)
+        yield Iterate(_AimedPoint(point.x, point.fun, point.egrad, point.covector, measure, t=t))
 
         trial = _backtrack(model, point, space.tangent(point.x, y - x), t, ceiling)
         if isinstance(trial, Status):
-            return trial
+            yield Iterate(point, moved=False, stuck=True, failure=trial)
+            return
         change = space.cotangent(trial.x, trial.egrad + subgradient) - covector
         change = torch.where(y == 0, 0, change)
         s = space.flatten(trial.x) - x

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..._numerics.vectors import Linear, conjugate_gradients, dot, norm
+from ..._numerics.conjugates import Conjugates
+from ..._numerics.vectors import Linear, dot, norm
 from ...manifolds._geometry import Geometry, Linearization
 from ...penalties import _Penalty
 
@@ -96,15 +97,9 @@ def _least_change(
     """The Λ with (A·weigh·A* + shift)Λ = −error, by conjugate gradients with Jacobi's scaling."""
     shift = max(shift, torch.finfo(error.dtype).eps) * constraint.gain
     scales = constraint.squared(diagonal) + shift
-    directions = conjugate_gradients(
+    cg = Conjugates(
         lambda v: torch.add(constraint.apply(weigh(constraint.normal(v))), v, alpha=shift),
         error,
-        lambda residual, square: norm(residual) <= enough,
-        100,
         lambda residual: residual / scales,
     )
-    solution = torch.zeros_like(error)
-    for direction, square, curvature in directions:
-        if curvature > 0:
-            solution.add_(direction, alpha=square / curvature)
-    return solution
+    return cg.solution(lambda residual, _: norm(residual) <= enough, 100)

@@ -1,0 +1,127 @@
+"""The descents from all the starts of one call, and the `Result` for the best of their ends."""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._numerics.numbers import Flags, larger, some, where
+from ..manifolds import Stiefel
+from ._goal import Goal, Method
+from ._lagrangian import Augmented, satisfy
+from ._loop import descend
+from ._model import Model, Point
+from ._outcome import DETERMINANT_HINT, Outcome, explain
+from ._record import Record
+from ._result import Result, Status
+from ._space import Parts
+from ._starts import improves, restart
+
+
+class Search:
+    """Runs the `methods` from each start, on the model that `build` makes for it."""
+
+    def __init__(
+        self, build: Callable[[Parts], Model], methods: list[Method], record: Record
+    ) -> None:
+        self.build, self.methods, self.record = build, methods, record
+        self.objective, self.space = record.objective, record.space
+        self.nit: Any = 0
+        self.has_begun = self.depends_on_bases = False
+
+    def run(self, first: Parts, goal: Goal, restarts: int, generator: Any) -> Result:
+        objective, manifolds = self.objective, self.objective.unknowns.manifolds
+        best: Any = None
+        for start in range(restarts + 1):
+            x = restart(manifolds, first, start, generator, self.space.batched) if start else first
+            self.record.start = start
+            if isinstance(objective, Augmented):
+                end = satisfy(objective, self.build(x), goal, self._descend)
+            else:
+                end = self._descend(x, replace(goal))
+            end = end._replace(start=start)
+            best = end if best is None else end.where(_beats(end, best, self.model.noise), best)
+            cut_short = (end.status == Status.CALLBACK) | (end.status == Status.MAX_TIME)
+            late = start < restarts and goal.out_of_time()
+            if some(cut_short) or late:
+                status = where(cut_short, end.status, Status.MAX_TIME if late else best.status)
+                best = best._replace(status=status)
+                break
+        if self.depends_on_bases:
+            warnings.warn(
+                "fun depends on the basis and not only on its span, so it has no minimum on "
+                "Grassmann: use manifold=stiefel.Stiefel()",
+                stacklevel=3,
+            )
+        pairs = zip(self.space.factors, first, strict=True)
+        return self._result(best, not restarts and any(f.two_sided(x) for f, x in pairs))
+
+    def _descend(self, x: Parts, goal: Goal) -> Outcome:
+        self.model = self.build(x)
+        end = descend(self.model, self.methods, goal, self._watch)
+        self.nit = self.nit + end.nit
+        return end
+
+    def _watch(self, point: Point, nit: Any) -> bool:
+        if not self.has_begun:
+            self.has_begun, self.depends_on_bases = True, _depends_on_bases(self.model, point)
+        return not self.space.batched and self.record.watch(point, nit)
+
+    def _result(self, best: Outcome, one_sign: bool) -> Result:
+        """With `one_sign`, only one of the two signs of a determinant has been searched."""
+        objective, unknowns, point = self.objective, self.objective.unknowns, best.point
+
+        def message(status: str, grad_norm: float, gtol: float, note: str) -> str:
+            hint = DETERMINANT_HINT if one_sign and status == Status.CONVERGED else ""
+            return explain(Status(status), grad_norm, gtol, note) + hint
+
+        def objects(function: Callable[..., Any], *columns: Any) -> Any:
+            if not self.space.batched:
+                return function(*columns)
+            rows = (np.broadcast_to(column, point.fun.shape).tolist() for column in columns)
+            return np.array(list(map(function, *rows)), dtype=object).reshape(unknowns.batch)
+
+        size, residual = (
+            where(point.finite, point.grad_norm, torch.nan),
+            self.space.residual(point.x),
+        )
+        return Result(
+            x=unknowns.export(point.x),
+            fun=unknowns.export_numbers(point.fun),
+            grad_norm=unknowns.export_numbers(point.grad_norm),
+            residual=unknowns.export_numbers(larger(residual, best.violation)),
+            nit=unknowns.export_numbers(self.nit),
+            nfev=objective.calls,
+            seconds=time.perf_counter() - self.record.began,
+            start=unknowns.export_numbers(best.start),
+            status=objects(Status, best.status),
+            message=objects(message, best.status, size, best.gtol, best.note),
+            method=best.method,
+            history={} if self.space.batched else self.record.history,
+            nhev=objective.products,
+            curvature=unknowns.export_numbers(best.curvature),
+            multipliers=tuple(m.numpy() if unknowns.numpy else m for m in best.multipliers),
+        )
+
+
+def _beats(new: Outcome, old: Outcome, noise: Any) -> Flags:
+    if new.feasible != old.feasible:
+        return new.feasible
+    if not new.feasible:
+        return new.violation < old.violation
+    return improves(new.standing, old.standing, noise)
+
+
+def _depends_on_bases(model: Model, point: Point) -> bool:
+    """Whether the objective changes as a basis turns, which steps on Grassmann can't follow."""
+    norm, allowed = model.space.norm, 10 * model.objective.eps**0.5
+    for factor, x, g in model.space.each(point.x, point.egrad):
+        if factor.of_spans:
+            turning = norm(Stiefel().tangent(x, g) - factor.tangent(x, g))
+            if some(point.finite & (turning > allowed * (model.scale + norm(g)))):
+                return True
+    return False
