@@ -6,10 +6,10 @@ from itertools import islice
 
 import scipy.sparse
 
-from ._edges import FIELDS, merged
 from ._entries import Entries, records, sizes
+from ._graphs import FIELDS, merged
 from ._limits import check_size
-from ._source import Text, quoted
+from ._text import Text, quoted
 
 _PROBLEM = re.compile(r"p\s+([a-z]+)((?:\s+[0-9]{1,30}){2,})", re.IGNORECASE)
 _LETTERS = {"edge": "e", "edges": "e", "col": "e", "clq": "e", "sp": "a"}  # that begin an edge

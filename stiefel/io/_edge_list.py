@@ -6,13 +6,14 @@ from itertools import islice
 import numpy as np
 import scipy.sparse
 
-from ._cells import is_number
-from ._edges import FIELDS, undirected, unsized
 from ._entries import Entries, entries_of, records, sizes
+from ._graphs import FIELDS, undirected, unsized
 from ._limits import check_size
-from ._source import Text, quoted
-from ._table import Grid, Table, select
-from ._text_table import Dialect, read_grid
+from ._table import Table
+from ._tables.cells import is_number
+from ._tables.columns import select
+from ._tables.grid import Dialect, Grid, read_grid
+from ._text import Text, quoted
 
 _IF_AN_EDGE = "set header=false if the first line is an edge"
 _WEIGHT = re.compile(r"w|weights?|cost|value|count|length|distance", re.IGNORECASE)

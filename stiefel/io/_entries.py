@@ -11,7 +11,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from ._source import Text, quoted
+from ._text import Text, quoted
 
 _SPELLINGS = str.maketrans("−dD", "-ee")  # the typographic minus, and Fortran's exponents
 _ERROR_CELL = re.compile(r"#(DIV/0!|N/A|NAME\?|NUM!|REF!|VALUE!)")  # a spreadsheet's, not a comment

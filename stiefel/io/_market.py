@@ -7,8 +7,8 @@ import scipy.sparse
 
 from ._entries import Entries, entries_of, records, sizes
 from ._limits import Stored, as_matrix, check_size
-from ._source import Text, quoted
 from ._symmetry import MIRRORS, check_square, completed
+from ._text import Text, quoted
 
 _FIELDS = {
     "real": ("value",),

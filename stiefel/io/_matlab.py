@@ -7,9 +7,11 @@ answers with a .npz file.
 import io
 import json
 import os
+import struct
 import subprocess
 import sys
 import warnings
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,11 +19,14 @@ import numpy as np
 import scipy.sparse
 
 from ._limits import Stored, as_matrix, check_size
-from ._matlab_objects import without_objects
 from ._numpy import checked, choose, is_matrix, read_npz
 
 _REFUSED = 3  # the child's exit status when it answers with a message
 _CHILD = f"from {__name__} import _serve; _serve()"
+_HEADER = 128
+_ORDERS = {b"IM": "<", b"MI": ">"}
+_COMPRESSED = 15  # an element's type
+_OPAQUE = 17  # an array's class
 
 
 def is_matlab(data: bytes, suffix: str) -> bool:
@@ -62,7 +67,7 @@ def _serve() -> None:
 
 
 def _load(data: bytes, variable: str | None) -> Stored:
-    data, had_objects = without_objects(data)
+    data, had_objects = _without_objects(data)
     for _, shape, kind in _call("whosmat", data):
         check_size(shape, 0 if kind in ("sparse", "logical") else None)
     variables = {
@@ -112,3 +117,36 @@ def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _arrays(f"{name}.{field}", value[field].item())
     elif value.dtype.kind in "biufc":
         yield name, value
+
+
+def _without_objects(data: bytes) -> tuple[bytes, bool]:
+    """The file without the variables that are objects, and whether it had any.
+
+    SciPy can't list strings, tables, datetimes and other objects. After its header, a version 5
+    file has one element a variable: a type, a length, and that many bytes, perhaps compressed.
+    """
+    order = _ORDERS.get(data[_HEADER - 2 : _HEADER])
+    if order is None or not data.startswith(b"MATLAB"):
+        return data, False
+    view, start = memoryview(data), _HEADER
+    kept, found = [view[:start]], False
+    while start + 8 <= len(data):
+        kind, length = struct.unpack_from(f"{order}II", data, start)
+        element = view[start : start + 8 + length]
+        if len(element) < 8 + length or not length:  # damage is for SciPy to report
+            break
+        if _is_object(element, kind, order):
+            found = True
+        else:
+            kept.append(element)
+        start += len(element)
+    return (b"".join([*kept, view[start:]]) if found else data), found
+
+
+def _is_object(element: memoryview, kind: int, order: str) -> bool:
+    """The class is the low byte of the flags, which follow the array's tag and their own."""
+    try:
+        head = zlib.decompressobj().decompress(element[8:], 20) if kind == _COMPRESSED else element
+        return bool(struct.unpack_from(f"{order}I", head, 16)[0] & 0xFF == _OPAQUE)
+    except (zlib.error, struct.error):
+        return False

@@ -12,7 +12,7 @@ import scipy.sparse
 from numpy.lib import format as npy
 
 from ._limits import Stored, as_matrix, check_bytes, check_size
-from ._source import quoted
+from ._text import quoted
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"

@@ -7,11 +7,13 @@ from typing import Any
 
 import scipy.sparse
 
-from . import _boeing, _dimacs, _edge_list, _graph, _market, _matlab, _numpy
+from . import _boeing, _dimacs, _edge_list, _graphs, _market, _matlab, _numpy
 from ._limits import Matrix, Stored, as_matrix, check_filled, compressed
-from ._source import Text, opened
-from ._table import Columns, Table, grid_of, select
-from ._text_table import Dialect, read_grid
+from ._source import opened
+from ._table import Table
+from ._tables.columns import Columns, select
+from ._tables.grid import Dialect, grid_of, read_grid
+from ._text import Text
 
 _LOG = logging.getLogger(__package__)
 
@@ -77,7 +79,7 @@ def read_graph(
     says how the vertices were numbered. The arguments are those of `read_matrix`.
     """
     with opened(path) as data:
-        return _graph.adjacency(compressed(_matrix(data, path, variable, graph=True, **settings)))
+        return _graphs.adjacency(compressed(_matrix(data, path, variable, graph=True, **settings)))
 
 
 def read_for_problem(
@@ -87,7 +89,7 @@ def read_for_problem(
     with opened(path) as data:
         stored = _matrix(data, path, variable, graph=graph, **settings)
         check_filled(stored)
-        return _graph.adjacency(compressed(stored)) if graph else compressed(stored)
+        return _graphs.adjacency(compressed(stored)) if graph else compressed(stored)
 
 
 def is_text_table(path: str | os.PathLike[str], encoding: str | None = None) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import io, sparse
 from ..io._read import is_text_table, read_for_problem
-from ..io._text_table import Dialect
+from ..io._tables.grid import Dialect
 from ..manifolds import Manifold
 
 Device: TypeAlias = torch.device | str | None

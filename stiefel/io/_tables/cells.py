@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from ._source import quoted
+from .._text import quoted
 
 # Tables are parsed into floats, with three values that no valid cell has.
 MISSING = math.nan

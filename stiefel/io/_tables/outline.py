@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
-from ._cells import is_number, is_text, is_whole, value
-from ._rows import Row, body
-from ._source import quoted
+from .._text import quoted
+from .cells import is_number, is_text, is_whole, value
+from .rows import Row, body
 
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|\.\.\.1")  # what pandas and readr call an unnamed column
 _ASK_HEADER = "may be column names or data: set header=true or header=false"

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import TypeAlias
 
-from ._cells import is_number
-from ._source import Text, quoted
+from .._text import Text, quoted
+from .cells import is_number
 
 Row: TypeAlias = tuple[int, list[str]]  # the line it starts on, and its cells
 

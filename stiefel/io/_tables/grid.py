@@ -1,18 +1,18 @@
-"""CSV, TSV and space-separated tables, as people and programs save them."""
+"""Every cell of a CSV, TSV or space-separated table, as people and programs save them."""
 
 import re
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import dropwhile, islice, repeat
 
 import numpy as np
 
-from ._cells import TEXT, decimal_mark, is_number, is_text, is_whole, value
-from ._outline import Outline, find_outline
-from ._rows import Row, body, comment_above, comments_below, find_delimiter, rows, sample
-from ._source import Text, quoted
-from ._table import Grid
+from .._limits import MAX_ENTRIES, Stored
+from .._text import Text, quoted
+from .cells import INFINITE, TEXT, decimal_mark, is_number, is_text, is_whole, value
+from .outline import Outline, find_outline
+from .rows import Row, body, comment_above, comments_below, find_delimiter, rows, sample
 
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum|mean|average):?\s*", re.IGNORECASE)
 
@@ -35,6 +35,27 @@ class Dialect:
             raise ValueError(f'decimal={self.decimal!r} must be "." or ","')
         if not isinstance(self.skip_rows, int) or not 0 <= self.skip_rows < 2**31:
             raise ValueError(f"skip_rows={self.skip_rows!r} must be a count of lines")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every cell of a table, with MISSING, TEXT or INFINITE where there is no number."""
+
+    values: np.ndarray
+    names: list[str] | None
+    cell: Callable[[int, int], tuple[str, str]]  # where a cell's row is, and what the cell says
+    index: int = 0  # how many leading columns label the rows
+    notices: list[str] = field(default_factory=list)
+
+
+def grid_of(matrix: Stored) -> Grid:
+    if matrix.dtype.kind == "c":
+        raise ValueError("holds complex numbers, and a table is real")
+    if matrix.shape[0] * matrix.shape[1] > MAX_ENTRIES:
+        raise ValueError(f"is {matrix.shape} as a table, and the limit is {MAX_ENTRIES:,} cells")
+    dense = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+    values = np.where(np.isinf(dense), INFINITE, dense)
+    return Grid(values, None, lambda i, j: (f"row {i + 1}", str(dense[i, j])))
 
 
 def read_grid(text: Text, dialect: Dialect) -> Grid:
