@@ -88,6 +88,6 @@ def test_training_loads_no_runner_scipy_or_matplotlib():
     code = (
         "import sys, stiefel; assert 'torch' not in sys.modules;"
         "stiefel.StiefelSGD, stiefel.minimize, stiefel.nn, stiefel.sparse;"
-        "print(sorted({'scipy', 'matplotlib', 'stiefel.runner'} & sys.modules.keys()))"
+        "print(sorted({'chardet', 'scipy', 'matplotlib', 'stiefel.runner'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -12,7 +12,7 @@ from ._limits import Matrix, Stored, as_matrix, check_filled, compressed
 from ._source import opened
 from ._table import Table
 from ._tables.columns import Columns, select
-from ._tables.grid import Dialect, grid_of, read_grid
+from ._tables.grid import Dialect, Grid, grid_of, read_grid
 from ._text import Text
 
 _LOG = logging.getLogger(__package__)
@@ -42,20 +42,27 @@ def read_table(
         delimiter: one character; " " is any run of spaces and tabs.
         decimal: "." or ",".
         skip_rows: how many lines to ignore at the top.
-        encoding: a Python codec, for names in neither Unicode nor Windows-1252.
+        encoding: a Python codec, such as "cp1251" or "shift_jis". Unicode needs none, and all
+            other text is taken for Western, with a notice.
         variable: which array of a .mat or .npz file.
     """
     with opened(path) as data:
         dialect = Dialect(header, index, delimiter, decimal, skip_rows)
-        source = _source(data, path, variable, encoding)
-        if isinstance(source, Text):
-            return select(read_grid(source, dialect), columns, drop_missing)
-        _refuse_settings(dialect != Dialect())
-        return select(grid_of(source), columns, drop_missing)
+        notices: list[str] = []
+        try:
+            source = _matrix_or_text(data, path, variable, encoding, notices)
+            table = select(_grid(source, dialect), columns, drop_missing)
+        except ValueError as error:  # a wrong guess at the encoding may be its cause
+            raise ValueError("; ".join([str(error), *notices])) from None
+        return Table(table.values, table.names, notices + table.notices)
 
 
 def read_matrix(
-    path: str | os.PathLike[str], *, variable: str | None = None, **settings: Any
+    path: str | os.PathLike[str],
+    *,
+    variable: str | None = None,
+    encoding: str | None = None,
+    **settings: Any,
 ) -> Matrix:
     """A float64 or complex128 matrix: a `csr_array` if the file is sparse, else an `ndarray`.
 
@@ -64,14 +71,19 @@ def read_matrix(
 
     Args:
         variable: which array of a .mat or .npz file, if it holds several matrices.
+        encoding: the codec of a text file, as for `read_table`.
         settings: for a text table, those of `read_table`. Its notices are logged as warnings.
     """
     with opened(path) as data:
-        return compressed(_matrix(data, path, variable, graph=False, **settings))
+        return compressed(_read(data, path, variable, encoding, graph=False, **settings))
 
 
 def read_graph(
-    path: str | os.PathLike[str], *, variable: str | None = None, **settings: Any
+    path: str | os.PathLike[str],
+    *,
+    variable: str | None = None,
+    encoding: str | None = None,
+    **settings: Any,
 ) -> scipy.sparse.csr_array:
     """The symmetric weighted adjacency of an edge list, or of a matrix or its one triangle.
 
@@ -79,15 +91,14 @@ def read_graph(
     says how the vertices were numbered. The arguments are those of `read_matrix`.
     """
     with opened(path) as data:
-        return _graphs.adjacency(compressed(_matrix(data, path, variable, graph=True, **settings)))
+        stored = _read(data, path, variable, encoding, graph=True, **settings)
+        return _graphs.adjacency(compressed(stored))
 
 
-def read_for_problem(
-    path: str | os.PathLike[str], graph: bool, /, *, variable: str | None = None, **settings: Any
-) -> Matrix:
+def read_for_problem(path: str | os.PathLike[str], graph: bool, /, **settings: Any) -> Matrix:
     """`read_graph` or `read_matrix`, but a huge and nearly empty matrix is refused at no cost."""
     with opened(path) as data:
-        stored = _matrix(data, path, variable, graph=graph, **settings)
+        stored = _read(data, path, graph=graph, **settings)
         check_filled(stored)
         return _graphs.adjacency(compressed(stored)) if graph else compressed(stored)
 
@@ -95,40 +106,38 @@ def read_for_problem(
 def is_text_table(path: str | os.PathLike[str], encoding: str | None = None) -> bool:
     """Whether the settings of a `Dialect` apply to a file."""
     with opened(path) as data:
-        binary = data.startswith((_numpy.ZIP_MAGIC, _numpy.NPY_MAGIC))
-        binary = binary or _matlab.is_matlab(data, Path(path).suffix.lower())
-        if binary:
+        from_numpy = data.startswith((_numpy.ZIP_MAGIC, _numpy.NPY_MAGIC))
+        if from_numpy or _matlab.is_matlab(data, Path(path).suffix.lower()):
             return False
         text = Text(data, encoding)
         return not (_market.banner(text) or _boeing.is_boeing(text))
 
 
-def _matrix(
+def _read(
     data: bytes,
     path: str | os.PathLike[str],
-    variable: str | None,
+    variable: str | None = None,
+    encoding: str | None = None,
     *,
     graph: bool,
-    encoding: str | None = None,
     columns: Columns | None = None,
     drop_missing: bool = False,
     **settings: Any,
 ) -> Stored:
+    """The matrix in a file of any format. Logs notices, and takes more edge lists for a `graph`."""
     dialect = Dialect(**settings)
-    picks = columns is not None or drop_missing
-    source = _source(data, path, variable, encoding)
+    as_table = columns is not None or drop_missing or dialect != Dialect()
     notices: list[str] = []
     try:
-        if isinstance(source, Text):
-            as_table = picks or dialect != Dialect()
-            if not as_table and (edges := _edges(source, graph, notices)) is not None:
-                return edges
-            grid = read_grid(source, dialect)
-        else:
-            _refuse_settings(dialect != Dialect())
-            if not picks:
+        source = _matrix_or_text(data, path, variable, encoding, notices)
+        if not as_table:
+            if not isinstance(source, Text):
                 return source
-            grid = grid_of(source)
+            if _dimacs.is_dimacs(source):
+                return _dimacs.read(source, notices)
+            if (edges := _edge_list.read(source, notices, surely_a_graph=graph)) is not None:
+                return edges
+        grid = _grid(source, dialect)
         table = select(grid, columns, drop_missing)
         notices += table.notices
         rows, width = table.values.shape
@@ -142,14 +151,12 @@ def _matrix(
             _LOG.warning("%s: %s", path, notice)
 
 
-def _edges(text: Text, graph: bool, notices: list[str]) -> Stored | None:
-    if _dimacs.is_dimacs(text):
-        return _dimacs.read(text, notices)
-    return _edge_list.read(text, notices, surely_a_graph=graph)
-
-
-def _source(
-    data: bytes, path: str | os.PathLike[str], variable: str | None, encoding: str | None
+def _matrix_or_text(
+    data: bytes,
+    path: str | os.PathLike[str],
+    variable: str | None,
+    encoding: str | None,
+    notices: list[str],
 ) -> Stored | Text:
     """The matrix in a file that declares its format, or else the file's text."""
     name = Path(Path(path).name.lower())
@@ -163,6 +170,7 @@ def _source(
     if data.startswith(_numpy.NPY_MAGIC):
         return as_matrix(_numpy.read_npy(data))
     text = Text(data, encoding)
+    notices += text.notices
     if banner := _market.banner(text):
         return _market.read(text, banner)
     if _boeing.is_boeing(text):
@@ -175,6 +183,9 @@ def _source(
     return text
 
 
-def _refuse_settings(given: bool) -> None:
-    if given:
+def _grid(source: Stored | Text, dialect: Dialect) -> Grid:
+    if isinstance(source, Text):
+        return read_grid(source, dialect)
+    if dialect != Dialect():
         raise ValueError("is not a text table: leave out header=, delimiter= and the like")
+    return grid_of(source)

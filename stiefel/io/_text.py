@@ -1,17 +1,22 @@
 """From bytes to lines of text."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator
 
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+import chardet
+
+# A few names among digits can't tell the code pages apart: offered cp1251 and Shift-JIS too,
+# chardet takes half of all short Western tables for one of them. So those need encoding=.
+_UNICODE = (
+    "utf-8",
+    "utf-8-sig",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+)
+_WESTERN = ("cp1252", "iso8859-1")  # the second takes any byte, and keeps the digits right
+# chardet takes these for signs of a binary file, but they are delimiters and DOS's end of file.
+_SEPARATORS_TO_TABS = bytes.maketrans(b"\x01\x1a\x1b\x1c\x1d\x1e\x1f", b"\t" * 7)
+_NOT_TEXT = "is neither text nor a .npy, .npz or MATLAB file: save it in one of these formats"
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "is an Excel workbook: save the sheet as CSV",
     b"\x89HDF": "is an HDF5 file: save the array with numpy.save",
@@ -24,26 +29,57 @@ _FOREIGN = {
 }
 
 
+def find_encoding(data: bytes) -> str | None:
+    """The Unicode or Western codec that fits all of `data`, or None if it is not text."""
+    return chardet.detect(
+        data.translate(_SEPARATORS_TO_TABS),
+        max_bytes=len(data) or 1,
+        include_encodings=("ascii", *_UNICODE, *_WESTERN),
+        no_match_encoding="iso8859-1",
+        prefer_superset=True,
+        compat_names=False,
+    )["encoding"]
+
+
+def guess_notice(text: str, found: str) -> str | None:
+    """A sentence with the first word that depends on the encoding `found`, if that is a guess."""
+    if found in _UNICODE or text.isascii():
+        return None
+    start = next(re.finditer(r"[^\0-\x7f]", text)).start()
+    words = re.split(r'[ \t\r\n,;"]', text[max(start - 20, 0) : start + 40])
+    word = next(word for word in words if not word.isascii())
+    return f"guessed the encoding {found}, which gives {quoted(word)}"
+
+
 class Text:
-    """A text file that can be walked many times without holding all its lines."""
+    """A text file that can be walked many times without holding all its lines.
+
+    Its `notices` tell the user if the encoding is a guess.
+    """
 
     def __init__(self, data: bytes, encoding: str | None = None) -> None:
         for magic, advice in _FOREIGN.items():
             if data.startswith(magic):
                 raise ValueError(advice)
         self._data = data
-        self._encoding = encoding or _encoding(data)
+        self._encoding = encoding or find_encoding(data)
+        if self._encoding is None:
+            raise ValueError(f"{_NOT_TEXT}, or set encoding= if it is text")
         try:
-            start = data.decode(self._encoding)[:4096]
+            text = data.decode(self._encoding)
         except LookupError:
             raise ValueError(f"encoding={encoding!r} is unknown: try 'utf-8' or 'cp1252'") from None
         except UnicodeError:
             raise ValueError(
                 f"is not valid {self._encoding} text: it is truncated, or needs another encoding="
             ) from None
+        start = text[:4096]
         if len(re.findall(r"[\x00-\x08\x0e-\x19]", start)) > len(start) / 20:
-            raise ValueError(
-                "is neither text nor a .npy, .npz or MATLAB file: save it in one of these formats"
+            raise ValueError(_NOT_TEXT)
+        self.notices: list[str] = []
+        if not encoding and (guess := guess_notice(text, self._encoding)):
+            self.notices.append(
+                f'{guess}: if that is wrong, set encoding=, such as "cp1251" or "shift_jis"'
             )
 
     def lines(self) -> Iterator[tuple[int, str]]:
@@ -51,23 +87,6 @@ class Text:
         stream = io.TextIOWrapper(io.BytesIO(self._data), self._encoding)
         for number, line in enumerate(stream, 1):
             yield number, "\n" if line.startswith(("```", "\x1a")) else line.lstrip("\ufeff")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    start = data[:4096]
-    for offset, encoding in enumerate(("utf-16-be", "utf-16-le")):
-        if start[offset::2].count(0) > len(start) / 4 > start[1 - offset :: 2].count(0):
-            return encoding
-    for encoding in ("utf-8", "cp1252"):
-        try:
-            data.decode(encoding)
-        except UnicodeError:
-            continue
-        return encoding
-    return "latin-1"  # every byte is valid, and the digits are right in any 8-bit encoding
 
 
 def quoted(text: str) -> str:

@@ -57,11 +57,11 @@ def label(source: Source, name: str) -> str:
     return f"{name} {Path(source).name}" if isinstance(source, str | os.PathLike) else name
 
 
-def matrix_from(source: Source, name: str, file: dict[str, Any] | None = None) -> Array:
+def matrix_from(source: Source, name: str, file: dict[str, Any]) -> Array:
     """A file, array or tensor as a finite matrix in double precision."""
     if isinstance(source, str | os.PathLike):
-        return read_for_problem(source, False, **file or {})
-    for key, value in (file or {}).items():
+        return read_for_problem(source, False, **file)
+    for key, value in file.items():
         if key not in _FILE_OPTIONS:
             raise TypeError(f"unknown setting {key!r}")
         if value != _FILE_OPTIONS[key].default:

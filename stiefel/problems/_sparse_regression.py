@@ -35,6 +35,7 @@ def sparse_regression(
     target_columns: Sequence[str | int] | None = None,
     target_variable: str | None = None,
     *,
+    support_encoding: str | None = None,
     dtype: torch.dtype = torch.float64,
     device: Device = None,
     **file: Any,
@@ -48,6 +49,7 @@ def sparse_regression(
         support: an inputs × outputs matrix that is non-zero where W may be. Without one, W is full.
         target_columns: the columns of target to use, as `columns` picks those of source.
         target_variable: which array of a .mat or .npz file is the target.
+        support_encoding: the codec of support's file, as `encoding` is that of the other two.
     """
     if source is None and target is None and support is None:
         source, target, support = _example()
@@ -57,7 +59,8 @@ def sparse_regression(
     require_size("the solution", *shape)
     mask = np.ones(shape, bool)
     if support is not None:
-        mask = dense(matrix_from(support, "support"), "support") != 0
+        pattern = matrix_from(support, "support", {"encoding": support_encoding})
+        mask = dense(pattern, "support") != 0
     if mask.shape != shape:
         raise ValueError(
             f"{label(support, 'support')} is {mask.shape[0]:,} × {mask.shape[1]:,}: it needs a row "

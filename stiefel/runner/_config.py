@@ -1,7 +1,7 @@
 """Reads configs and applies `--set`. Nothing here imports torch."""
 
-import codecs
 import itertools
+import logging
 import math
 import re
 import tomllib
@@ -102,16 +102,20 @@ def load(source: str) -> Config:
 
 
 def read_text(path: Path) -> str:
-    """A config's text, as any editor may have saved it."""
+    """A config's text, as any editor may have saved it. A guess at its encoding is logged."""
+    from ..io._text import find_encoding, guess_notice  # which loads SciPy
+
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_BYTES:,} bytes: is it a config?")
-    try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    if (encoding := find_encoding(data)) is None:
+        raise ValueError(f"{path} is not valid TOML, nor any text{_DATA}")
+    text = data.decode(encoding, errors="replace")
+    if guess := guess_notice(text, encoding):
+        logging.getLogger(__package__).warning(
+            "%s: %s: if that is wrong, save it as UTF-8", path, guess
+        )
     return re.sub(r"\r+\n?", "\n", text)
 
 

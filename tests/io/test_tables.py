@@ -271,10 +271,6 @@ def test_bad_tables(read, content, options, message):
         read(content, **options)
 
 
-def test_names_in_another_encoding(read):
-    assert read("масса\n1.5\n".encode("cp1251"), encoding="cp1251").names == ["масса"]
-
-
 def test_a_row_longer_than_a_csv_cell_may_be(read):
     values = np.random.default_rng(0).normal(size=(2, 8000))
     text = "\n".join(" ".join(map(str, row)) for row in values)

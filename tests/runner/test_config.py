@@ -26,6 +26,24 @@ def test_any_editors_file(tmp_path, encoding, newline):
     assert values == {"seed": 3, "problem.name": "total_energy", "problem.n": 6, "problem.rank": 2}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251", "shift_jis"])
+def test_a_config_is_never_garbled_in_silence(tmp_path, caplog, encoding):
+    (tmp_path / "a.toml").write_bytes('[problem]\ncolumns = "масса"\n'.encode(encoding))
+    right = _config.load(str(tmp_path / "a.toml")).values["problem.columns"].value == "масса"
+    assert right == (encoding == "utf-8") == ("save it as UTF-8" not in caplog.text)
+
+
+def test_a_config_sets_the_encoding_of_its_table(cli):
+    Path("a.csv").write_text("質量,y\n1.5,2\n3,4.5\n7,1\n", "shift_jis")
+    assert cli.run("pca", "problem.data=a.csv", "problem.encoding=shift_jis")["notices"] == []
+    assert "質量" in Path("out/loadings.csv").read_text("utf-8")
+
+
+def test_a_binary_file_is_no_config(cli):
+    np.save("a.npy", np.eye(3))
+    assert "data goes in a setting" in cli.refuses("a.npy")
+
+
 @pytest.mark.parametrize(
     ("text", "kind", "value"),
     [
