@@ -12,38 +12,11 @@ __version__ = "0.2.0"
 
 _moved.register_old_modules()
 
-if _typing.TYPE_CHECKING:
-    from . import io, nn, problems, sparse, testing
-    from .constraints import constrain, param_groups, project_, residuals, unconstrain
-    from .constraints._clipping import clip_grad_norm_
-    from .constraints._json import get_constraints, set_constraints
-    from .manifolds import (
-        Euclidean,
-        GeneralizedStiefel,
-        Grassmann,
-        Manifold,
-        SparseSupport,
-        SpecialOrthogonal,
-        Sphere,
-        Stiefel,
-    )
-    from .optim import (
-        RiemannianAdam,
-        RiemannianSGD,
-        StiefelAdam,
-        StiefelAdamW,
-        StiefelMuon,
-        StiefelSGD,
-        enforce,
-    )
-    from .penalties import L1, L21
-    from .solvers import Result, Status, minimize
-
+# The public names of each module. One without any is public itself.
 _NAMES = {
     "constraints._json": "get_constraints set_constraints",
     "constraints._clipping": "clip_grad_norm_",
     "constraints": "constrain param_groups project_ residuals unconstrain",
-    "integrations": "",
     "io": "",
     "manifolds": "Euclidean GeneralizedStiefel Grassmann Manifold SparseSupport "
     "SpecialOrthogonal Sphere Stiefel",
@@ -57,46 +30,28 @@ _NAMES = {
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
-__all__ = [
-    "L1",
-    "L21",
-    "Euclidean",
-    "GeneralizedStiefel",
-    "Grassmann",
-    "Manifold",
-    "Result",
-    "RiemannianAdam",
-    "RiemannianSGD",
-    "SparseSupport",
-    "SpecialOrthogonal",
-    "Sphere",
-    "Status",
-    "Stiefel",
-    "StiefelAdam",
-    "StiefelAdamW",
-    "StiefelMuon",
-    "StiefelSGD",
-    "clip_grad_norm_",
-    "constrain",
-    "enforce",
-    "get_constraints",
-    "io",
-    "minimize",
-    "nn",
-    "param_groups",
-    "problems",
-    "project_",
-    "residuals",
-    "set_constraints",
-    "sparse",
-    "testing",
-    "unconstrain",
-]
-
-if not _typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
+    from . import io as io
+    from . import nn as nn
+    from . import problems as problems
+    from . import sparse as sparse
+    from . import testing as testing
+    from .constraints import *  # noqa: F403
+    from .constraints._clipping import clip_grad_norm_ as clip_grad_norm_
+    from .constraints._json import get_constraints as get_constraints
+    from .constraints._json import set_constraints as set_constraints
+    from .manifolds import *  # noqa: F403
+    from .optim import *  # noqa: F403
+    from .optim import enforce as enforce
+    from .penalties import *  # noqa: F403
+    from .solvers import Result as Result
+    from .solvers import Status as Status
+    from .solvers import minimize as minimize
+else:
+    __all__ = sorted([*_HOMES, *(module for module, names in _NAMES.items() if not names)])
 
     def __getattr__(name: str) -> object:
-        if name in _NAMES:
+        if name in _NAMES or name == "integrations":
             return _importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

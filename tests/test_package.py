@@ -84,6 +84,14 @@ def test_every_public_name_loads_and_is_in_the_reference():
         assert [m for m in members if f"`{m}`" not in reference] == []
 
 
+def test_type_checkers_see_the_public_names():
+    tree = ast.parse((SOURCE / "__init__.py").read_text("utf-8"))
+    (branch,) = (node for node in tree.body if isinstance(node, ast.If))
+    seen = {"__package__": "stiefel"}
+    exec(compile(ast.Module(branch.body, []), "__init__.py", "exec"), seen)
+    assert {name for name in seen if not name.startswith("__")} == set(stiefel.__all__)
+
+
 def test_training_loads_no_runner_scipy_or_matplotlib():
     code = (
         "import sys, stiefel; assert 'torch' not in sys.modules;"
