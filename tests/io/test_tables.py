@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import re
 
 import numpy as np
 import pytest
@@ -319,13 +320,42 @@ def test_every_digit_survives_any_dialect(read, values, marks, labels, title, en
     assert np.array_equal(read(text.encode(encoding)).values, values)
 
 
-@settings(max_examples=300)
+# What the reader's own refusals say, unlike an error from inside Python or NumPy.
+REFUSAL = r"table\.csv: .*(\w=|is empty|has no (data|column)|no rows of data|names for rows)"
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 14), st.sampled_from([*',;\t \n"#a', "", "NA", "\nTotal,"])),
+        max_size=4,
+    )
+)
+def test_a_damaged_table_gives_its_own_numbers_or_a_way_out(read, damage):
+    """Each number is distinct, so one that is changed, moved or lost in silence shows."""
+    numbers = [k + 10.25 for k in range(15)]
+    cells = list(map(str, numbers))
+    for place, piece in damage:
+        cells[place] = piece
+    text = HEADER + "".join(",".join(cells[k : k + 3]) + "\n" for k in range(0, 15, 3))
+    try:
+        table = read(text)
+    except ValueError as error:
+        assert damage and re.search(REFUSAL, str(error)) and "\n" not in str(error)
+        return
+    written = [number for number in numbers if str(number) in cells]
+    found = table.values.ravel().tolist()
+    assert found == [number for number in written if number in found]
+    assert found == written or table.notices
+
+
+@settings(max_examples=150)
 @given(st.lists(st.sampled_from([*'12,,;\t .\n\n\n"#a-', "0.5", "NA", "Total"]), max_size=25))
-def test_any_text_gives_finite_numbers_or_one_line(read, pieces):
+def test_any_text_gives_finite_numbers_or_a_way_out(read, pieces):
     try:
         table = read("".join(pieces))
     except ValueError as error:
-        assert len(str(error).splitlines()) == 1
+        assert re.search(REFUSAL, str(error)) and "\n" not in str(error)
     else:
         assert np.isfinite(table.values).all()
         assert table.values.shape[1] == len(table.names) > 0

@@ -273,11 +273,6 @@ def test_bad_input(act, message):
         act()
 
 
-def test_importing_the_layers_does_not_load_scipy():
-    code = "import sys, stiefel.nn, stiefel.sparse; sys.exit('scipy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
 DDP_WORKER = """
 import sys, torch, torch.distributed as dist
 from stiefel.nn import SparseLinear

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stiefel.runner import _config
@@ -71,7 +71,11 @@ def test_any_file_name(name):
     assert convert(config.values["problem.data"], Path | str, "key") == Path(name).resolve()
 
 
-@given(st.text(max_size=20), st.sampled_from([int, float, bool, list[int], tuple[float, float]]))
+@settings(max_examples=100)
+@given(
+    st.text("012.e-_,[]{}=#\"'\\ \n\0é٣ainf", max_size=8),
+    st.sampled_from([int, float, bool, list[int], tuple[float, float]]),
+)
 def test_any_text_converts_or_is_refused_by_name(text, kind):
     try:
         value = convert(Given.typed(text), kind, "the.key")
