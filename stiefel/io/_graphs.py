@@ -16,7 +16,7 @@ FIELDS = ("vertex", "vertex", "weight")
 def undirected(
     i: np.ndarray, j: np.ndarray, weights: np.ndarray, n: int, refuse: Refuse
 ) -> scipy.sparse.coo_array:
-    """The graph that lists each edge once, or every edge in both directions."""
+    """The adjacency of a list that has each edge once, or every edge in both directions."""
     forward, backward = i * np.int64(n) + j, j * np.int64(n) + i
     there, back = forward.argsort(), backward.argsort()
     if (
@@ -35,7 +35,7 @@ def undirected(
 def merged(
     i: np.ndarray, j: np.ndarray, table: np.ndarray, n: int, refuse: Refuse, notices: list[str]
 ) -> scipy.sparse.coo_array:
-    """The graph of `table`'s edges. Without weights, it is plain what a repeated edge means."""
+    """The graph of `table`'s edges. Repeated ones merge if they have no weights, and else raise."""
     if table.shape[1] == 3:
         return undirected(i, j, table[:, 2], n, refuse)
     first = _firsts(i, j, n)
@@ -73,14 +73,14 @@ def unsized(table: np.ndarray, refuse: Refuse, notices: list[str]) -> scipy.spar
 
 
 def _firsts(i: np.ndarray, j: np.ndarray, n: int) -> np.ndarray:
-    """Marks the first listing of each edge, in either direction."""
+    """A mask of the first listing of each edge, in either direction."""
     first = np.zeros(len(i), bool)
     first[np.unique(np.minimum(i, j) * np.int64(n) + np.maximum(i, j), return_index=True)[1]] = True
     return first
 
 
 def adjacency(matrix: Matrix) -> scipy.sparse.csr_array:
-    """A symmetric matrix, or one triangle of it, as a graph."""
+    """The adjacency that a symmetric matrix, or one triangle of it, stands for."""
     rows, columns = matrix.shape
     if rows != columns:
         raise ValueError(
@@ -90,8 +90,9 @@ def adjacency(matrix: Matrix) -> scipy.sparse.csr_array:
     if matrix.dtype.kind == "c":
         raise ValueError("holds complex numbers, and a graph's weights are real")
     a = scipy.sparse.csr_array(matrix)
-    if not (scipy.sparse.triu(a, 1).count_nonzero() and scipy.sparse.tril(a, -1).count_nonzero()):
-        return _mirrored(a)
+    upper, lower = scipy.sparse.triu(a, 1), scipy.sparse.tril(a, -1)
+    if not (upper.count_nonzero() and lower.count_nonzero()):
+        return scipy.sparse.csr_array(a + upper.T + lower.T)
     gap = abs(a - a.T).tocoo()
     if gap.nnz == 0:
         return a
@@ -102,8 +103,3 @@ def adjacency(matrix: Matrix) -> scipy.sparse.csr_array:
         f"is not symmetric: entry [{i}, {j}] (counting from 0) is {a[i, j]:g} and [{j}, {i}] is "
         f"{a[j, i]:g}. Save (A + A.T)/2, or one triangle, for an undirected graph"
     )
-
-
-def _mirrored(a: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
-    """A + Aᵀ, with loops counted once."""
-    return scipy.sparse.csr_array(a + scipy.sparse.triu(a, 1).T + scipy.sparse.tril(a, -1).T)

@@ -45,8 +45,8 @@ def check_filled(matrix: Stored) -> None:
         )
 
 
-def compressed(matrix: Stored) -> Matrix:
-    """The finite matrix that a reader returns, with duplicates summed."""
+def dense_or_csr(matrix: Stored) -> Matrix:
+    """`matrix` as an array or in CSR, with duplicates summed. Raises unless it is finite."""
     result = matrix if isinstance(matrix, np.ndarray) else scipy.sparse.csr_array(matrix)
     _check_finite(result)
     return result

@@ -43,7 +43,7 @@ def read(text: Text, banner: str) -> Stored:
 
 
 def _check_commented_sizes(text: Text, layout: str) -> None:
-    """A size line that is a comment makes the first entry pass for it, and fail in many ways."""
+    """Raise if the size line is commented out, which makes the first entry pass for it."""
     first, _ = next(records(text), (0, ""))
     count = sum(1 for _ in records(text))
     for number, line in islice(text.lines(), max(first - 1, 0)):
@@ -102,7 +102,7 @@ def _values(columns: np.ndarray, field: str) -> np.ndarray:
 
 
 def _array(entries: Entries, shape: tuple[int, int], field: str, symmetry: str) -> Stored:
-    """Column by column; with a symmetry, only the lower triangle."""
+    """The matrix of an array file, which lists its columns, or those of its lower triangle."""
     if symmetry == "general":
         values = _values(entries.read(shape[0] * shape[1], _FIELDS[field]), field)
         return as_matrix(values.reshape(shape, order="F"))

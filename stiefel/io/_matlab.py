@@ -19,7 +19,7 @@ import numpy as np
 import scipy.sparse
 
 from ._limits import Stored, as_matrix, check_size
-from ._numpy import checked, choose, is_matrix, read_npz
+from ._numpy import checked, choose, is_matrix, read_npz, reporting_damage
 
 _REFUSED = 3  # the child's exit status when it answers with a message
 _CHILD = f"from {__name__} import _serve; _serve()"
@@ -53,6 +53,7 @@ def read(data: bytes, variable: str | None) -> Stored:
 
 
 def _serve() -> None:
+    """The child process: reads a MATLAB file from stdin, and writes a .npz file or a message."""
     try:
         matrix = _load(sys.stdin.buffer.read(), json.loads(sys.argv[1]))
     except ValueError as error:
@@ -96,13 +97,9 @@ def _load(data: bytes, variable: str | None) -> Stored:
 def _call(reader: str, data: bytes) -> Any:
     import scipy.io
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), reporting_damage("a MATLAB file"):
         warnings.simplefilter("error", UserWarning)  # SciPy only warns of unreadable variables
-        try:
-            return getattr(scipy.io, reader)(io.BytesIO(data))
-        except Exception as error:
-            cause = str(error)[:100]
-            raise ValueError(f"is a MATLAB file that is truncated or damaged ({cause})") from None
+        return getattr(scipy.io, reader)(io.BytesIO(data))
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -144,7 +141,7 @@ def _without_objects(data: bytes) -> tuple[bytes, bool]:
 
 
 def _is_object(element: memoryview, kind: int, order: str) -> bool:
-    """The class is the low byte of the flags, which follow the array's tag and their own."""
+    """Whether a variable is an object. Its class is the low byte of the flags after two tags."""
     try:
         head = zlib.decompressobj().decompress(element[8:], 20) if kind == _COMPRESSED else element
         return bool(struct.unpack_from(f"{order}I", head, 16)[0] & 0xFF == _OPAQUE)

@@ -20,7 +20,7 @@ ZIP_MAGIC = b"PK\x03\x04"
 
 def read_npy(data: bytes) -> np.ndarray:
     stream = io.BytesIO(data)
-    with _damage("a .npy file"):
+    with reporting_damage("a .npy file"):
         old = npy.read_magic(stream) == (1, 0)
         shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
             stream
@@ -40,7 +40,7 @@ def read_npy(data: bytes) -> np.ndarray:
 
 
 def read_npz(data: bytes, variable: str | None) -> Stored:
-    with _damage("a .npz file"):
+    with reporting_damage("a .npz file"):
         archive = zipfile.ZipFile(io.BytesIO(data))
     members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
     if not members:
@@ -48,24 +48,23 @@ def read_npz(data: bytes, variable: str | None) -> Stored:
 
     def load(name: str) -> np.ndarray:
         check_bytes(members[name].file_size)
-        with _damage("a .npz file"):
+        with reporting_damage("a .npz file"):
             content = archive.read(members[name])
         return read_npy(content)
 
-    if not {"format", "shape", "data"} <= members.keys():
-        if variable is not None or len(members) == 1:
-            return as_matrix(load(choose(dict.fromkeys(members, True), variable)))
-        check_bytes(sum(member.file_size for member in members.values()))
-        arrays = {name: load(name) for name in members}
-        return as_matrix(arrays[choose({k: is_matrix(a) for k, a in arrays.items()}, None)])
-    if variable is not None:
+    sparse = {"format", "shape", "data"} <= members.keys()
+    if sparse and variable is not None:
         raise ValueError("holds one sparse matrix: leave out variable=")
+    if variable is not None or len(members) == 1:
+        return as_matrix(load(choose(dict.fromkeys(members, True), variable)))
     check_bytes(sum(member.file_size for member in members.values()))
     parts = {name: load(name) for name in members}
-    with _damage("a sparse .npz file"):
+    if not sparse:
+        return as_matrix(parts[choose({k: is_matrix(a) for k, a in parts.items()}, None)])
+    with reporting_damage("a sparse .npz file"):
         shape = tuple(int(size) for size in parts["shape"])
     check_size(shape, parts["data"].size)
-    with _damage("a sparse .npz file"):
+    with reporting_damage("a sparse .npz file"):
         matrix = _sparse(parts, shape)
     return as_matrix(matrix)
 
@@ -76,7 +75,7 @@ def is_matrix(array: Any) -> bool:
 
 
 def choose(variables: Mapping[str, bool], wanted: str | None) -> str:
-    """The variable to read, of names that map to whether they hold a matrix."""
+    """The name to read: `wanted`, or the only likely one. `variables` says which are matrices."""
     if wanted in variables:
         return str(wanted)
     if not variables:
@@ -91,7 +90,7 @@ def choose(variables: Mapping[str, bool], wanted: str | None) -> str:
 
 
 def _sparse(parts: dict[str, np.ndarray], shape: tuple[int, ...]) -> Any:
-    """What `save_npz` saved. SciPy's own loader leaves indices unchecked, which can crash."""
+    """The matrix that `save_npz` saved. SciPy's loader doesn't check indices, and can crash."""
     layout, data = parts["format"].astype(str).item(), parts["data"]
     if layout == "coo":
         indices = parts["coords"] if "coords" in parts else (parts["row"], parts["col"])
@@ -105,7 +104,7 @@ def _sparse(parts: dict[str, np.ndarray], shape: tuple[int, ...]) -> Any:
 
 
 def checked(matrix: Any) -> Any:
-    """A compressed sparse matrix whose indices are safe to follow."""
+    """`matrix`, in CSR, CSC or BSR. Raises if its indices are out of order or range."""
     if (np.diff(matrix.indptr.astype(np.float64)) < 0).any():
         raise ValueError("its index pointers decrease")
     matrix.check_format(full_check=True)
@@ -121,7 +120,8 @@ def _other_archive(names: list[str]) -> str:
 
 
 @contextmanager
-def _damage(kind: str) -> Iterator[None]:
+def reporting_damage(kind: str) -> Iterator[None]:
+    """Turn any error inside into one that calls the file, of this `kind`, damaged."""
     try:
         yield
     except MemoryError:

@@ -8,7 +8,7 @@ from typing import Any
 import scipy.sparse
 
 from . import _boeing, _dimacs, _edge_list, _graphs, _market, _matlab, _numpy
-from ._limits import Matrix, Stored, as_matrix, check_filled, compressed
+from ._limits import Matrix, Stored, as_matrix, check_filled, dense_or_csr
 from ._source import opened
 from ._table import Table
 from ._tables.columns import Columns, select
@@ -75,7 +75,7 @@ def read_matrix(
         settings: for a text table, those of `read_table`. Its notices are logged as warnings.
     """
     with opened(path) as data:
-        return compressed(_read(data, path, variable, encoding, graph=False, **settings))
+        return dense_or_csr(_read(data, path, variable, encoding, graph=False, **settings))
 
 
 def read_graph(
@@ -92,7 +92,7 @@ def read_graph(
     """
     with opened(path) as data:
         stored = _read(data, path, variable, encoding, graph=True, **settings)
-        return _graphs.adjacency(compressed(stored))
+        return _graphs.adjacency(dense_or_csr(stored))
 
 
 def read_for_problem(path: str | os.PathLike[str], graph: bool, /, **settings: Any) -> Matrix:
@@ -100,11 +100,11 @@ def read_for_problem(path: str | os.PathLike[str], graph: bool, /, **settings: A
     with opened(path) as data:
         stored = _read(data, path, graph=graph, **settings)
         check_filled(stored)
-        return _graphs.adjacency(compressed(stored)) if graph else compressed(stored)
+        return _graphs.adjacency(dense_or_csr(stored)) if graph else dense_or_csr(stored)
 
 
 def is_text_table(path: str | os.PathLike[str], encoding: str | None = None) -> bool:
-    """Whether the settings of a `Dialect` apply to a file."""
+    """Whether a file is text in no matrix format, so that a `Dialect` applies to it."""
     with opened(path) as data:
         from_numpy = data.startswith((_numpy.ZIP_MAGIC, _numpy.NPY_MAGIC))
         if from_numpy or _matlab.is_matlab(data, Path(path).suffix.lower()):

@@ -140,7 +140,7 @@ class OrthogonalRNN(nn.Module):
                 )
 
     def _run(self, x: Tensor, sizes: list[int], hx: Tensor | None) -> tuple[Tensor, Tensor]:
-        """All layers, on inputs laid end to end in which step t has `sizes[t]` rows."""
+        """The outputs and final states of all layers. `x` has `sizes[t]` rows for each step t."""
         finals: list[Tensor] = []
         with full_precision():
             for k, cells in enumerate(self._layers()):
@@ -191,7 +191,7 @@ def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
 
 
 def _converts(given: torch.dtype, wanted: torch.dtype) -> bool:
-    """Whether an input loses nothing in the layer's dtype, as one from autocast or a real one."""
+    """Whether `given` is a floating-point or complex dtype that converts to `wanted` exactly."""
     return (given.is_floating_point or given.is_complex) and (
         torch.promote_types(given, wanted) == wanted
     )

@@ -37,7 +37,7 @@ class BlockRotation(nn.Module):
             p.copy_(torch.eye(p.shape[-1], dtype=p.dtype, device=p.device))
 
     def forward(self, v: Tensor, inverse: bool = False) -> Tensor:
-        """The result is stored by columns, which a product takes with no copy."""
+        """Rv or Rᵀv for each v, as rows. They are stored by columns, which saves a later copy."""
         count, size, _ = self.blocks.shape
         blocks = self.blocks.to(v.dtype)
         columns = v.reshape(-1, v.shape[-1]).T

@@ -173,7 +173,7 @@ class SparseLinear(nn.Module):
             )
 
     def _stiefel_pattern(self) -> tuple[Tensor, Tensor]:
-        """Where `values` are, which an optimizer records with its state."""
+        """The CSR indices of `values`, which an optimizer saves with its state."""
         return self.crow_indices, self.col_indices
 
     def _pattern(self) -> Pattern:

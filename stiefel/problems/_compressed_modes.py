@@ -40,7 +40,8 @@ def compressed_modes(
 
     def answer(x: Tensor) -> Answer:
         x = x[:, x.abs().argmax(0).argsort()]
-        return Answer(x * x.sum(0).sign().add(0.5).sign(), _sparsity(x), picture="modes")
+        zeros = (x == 0).sum().item() / x.numel()
+        return Answer(x * x.sum(0).sign().add(0.5).sign(), {"zeros": zeros}, picture="modes")
 
     return Problem(
         kinetic,
@@ -50,7 +51,3 @@ def compressed_modes(
         optimum=None if mu else sum(waves),
         answer=answer,
     )
-
-
-def _sparsity(x: Tensor) -> dict[str, float]:
-    return {"zeros": (x == 0).sum().item() / x.numel()}

@@ -99,13 +99,13 @@ def eigenspace(
 
 
 class _Pencil:
-    """The `rank` smallest eigenvalues of (A, B): what it takes to find them, and to trust them."""
+    """Tolerances, a preconditioner and a check for the `rank` smallest eigenvalues of (A, B)."""
 
     def __init__(self, a: Array, b: Array | None, rank: int, dtype: torch.dtype) -> None:
         n = a.shape[0]
         self.a, self.rank = a, rank
         self.mass: Callable[[np.ndarray], np.ndarray] = (lambda x: x) if b is None else b.dot
-        self.plain = b is None
+        self.has_mass = b is not None
         self.spectrum = spectrum = Spectrum(a, b, min(rank + 1, n))
         self.known = None if spectrum.values is None else spectrum.values[:rank]
         self.width = spectrum.top - spectrum.bottom
@@ -129,9 +129,9 @@ class _Pencil:
         return values, v @ rotation
 
     def condition(self) -> float:
-        """The spectrum's width over its gap at `rank`. A gap under the tolerance is no obstacle."""
+        """The spectrum's width over its gap at `rank`, ignoring gaps under the tolerance."""
         values = self.spectrum.values
-        if values is None or not self.plain:
+        if values is None or self.has_mass:
             return math.inf
         gaps = values[self.rank :] - values[: self.rank, None]
         unseen = self.width if len(values) == self.a.shape[0] else 0.0

@@ -3,7 +3,6 @@
 import inspect
 import math
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, get_type_hints
@@ -17,6 +16,7 @@ from .. import io, sparse
 from ..io._read import is_text_table, read_for_problem
 from ..io._tables.grid import Dialect
 from ..manifolds import Manifold
+from ..sparse._pattern import Pattern
 
 Device: TypeAlias = torch.device | str | None
 Array: TypeAlias = np.ndarray | scipy.sparse.csr_array
@@ -100,7 +100,7 @@ def hermitian(matrix: Array, name: str) -> Array:
 
 
 def shared(file: dict[str, Any], *sources: Source) -> list[dict[str, Any]]:
-    """Each source's settings. Those of a text table go to the text tables, if there are any."""
+    """`file` for each source. If some are text tables, only they get the dialect's settings."""
     textual = {key for key, usual in vars(Dialect()).items() if file.get(key, usual) != usual}
     tables = [
         bool(textual)
@@ -115,7 +115,7 @@ def shared(file: dict[str, Any], *sources: Source) -> list[dict[str, Any]]:
 def paired(
     source: Source, target: Source, file: dict[str, Any], target_file: dict[str, Any]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Two matrices whose rows belong together. `target_file` overrides `file` for the target."""
+    """Read two matrices with equally many rows. `target_file` overrides `file` for the target."""
     if source is None or target is None:
         raise ValueError(f"{'source' if source is None else 'target'} is missing: set both")
     if file.get("drop_missing"):
@@ -205,9 +205,7 @@ def as_tensor(matrix: Array, dtype: torch.dtype, device: Device) -> Tensor:
     if not matrix.has_canonical_format:
         return as_tensor(matrix.tocoo().tocsr(), dtype, device)
     rows, columns = (torch.tensor(i, device=device) for i in (matrix.indptr, matrix.indices))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return torch.sparse_csr_tensor(rows, columns, values, matrix.shape, check_invariants=False)
+    return Pattern(rows, columns, matrix.shape).matrix(values)
 
 
 def product_with(matrix: Array, dtype: torch.dtype, device: Device) -> Callable[[Tensor], Tensor]:
@@ -222,6 +220,6 @@ def start(manifold: Manifold, *shape: int, dtype: torch.dtype, device: Device) -
 
 
 def with_fixed_signs(columns: np.ndarray) -> np.ndarray:
-    """Eigenvectors with the largest entry of each made positive, as their sign is arbitrary."""
+    """`columns` with the largest entry of each made positive, as their signs are arbitrary."""
     peaks = columns[abs(columns).argmax(0), range(columns.shape[1])]
     return columns * (abs(peaks) / peaks) + 0.0

@@ -17,6 +17,7 @@ from ._inputs import (
     require_rank,
     start,
     table_from,
+    with_fixed_signs,
 )
 from ._problem import Answer, Problem
 
@@ -57,8 +58,7 @@ def joint_diagonalization(
         rotation = as_array(x)
         kurtosis = ((white @ rotation) ** 4).mean(0) - 3
         order = np.argsort(-abs(kurtosis))
-        unmixing = whiten @ rotation[:, order]
-        unmixing *= np.sign(unmixing[abs(unmixing).argmax(0), range(rank)])
+        unmixing = with_fixed_signs(whiten @ rotation[:, order])
         names = [f"source {k + 1}" for k in range(rank)]
         return Answer(
             torch.from_numpy(unmixing),

@@ -56,7 +56,7 @@ def maxcut(
 
     def answer(x: Tensor) -> Answer:
         v = as_array(x)
-        cut, sides = _round(laplacian, v)
+        cut, sides = _best_cut(laplacian, v)
         values = {"cut": cut}
         if n <= DENSE_LIMIT:
             values["upper_bound"] = _dual_bound(laplacian, v)
@@ -75,7 +75,7 @@ def maxcut(
     )
 
 
-def _round(laplacian: scipy.sparse.csr_array, v: np.ndarray) -> tuple[float, np.ndarray]:
+def _best_cut(laplacian: scipy.sparse.csr_array, v: np.ndarray) -> tuple[float, np.ndarray]:
     """The heaviest cut by a random hyperplane: its weight, and each node's side as ±1."""
     random = np.random.default_rng(0)
     best = (-math.inf, np.ones(len(v)))

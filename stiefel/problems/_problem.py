@@ -144,7 +144,7 @@ class Problem:
     def _review(
         self, x: tuple[Tensor, ...], cost: float, status: Any, message: str
     ) -> tuple[Any, str]:
-        """The status of a run that came to rest at `x`, once the known solution has had its say."""
+        """The status and message of a run that ended at `x`, corrected by `check` or `optimum`."""
         if status not in (Status.CONVERGED, Status.STALLED):
             return status, message
         if self.check is not None:
@@ -163,7 +163,7 @@ class Problem:
 
 
 def precision(dtype: torch.dtype) -> float:
-    """The share of a gradient's usual size at which a run has converged."""
+    """The relative tolerance on the gradient's norm in this dtype."""
     return 1e-8 if torch.finfo(dtype).eps < 1e-10 else 1e-5
 
 

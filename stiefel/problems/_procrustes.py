@@ -134,9 +134,10 @@ def _regressed(s: np.ndarray, m: np.ndarray) -> np.ndarray:
 def _preconditioner(
     axes: np.ndarray, sigma: np.ndarray, like: Tensor
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """The inverse of a bound on the Hessian, given M's singular values and their shorter vectors.
+    """The inverse of a bound on the Hessian, from M's singular values `sigma`.
 
-    On those axes, turning column i of X towards column j has a curvature of at most σᵢ + σⱼ.
+    `axes` are the singular vectors of M's shorter side. On them, turning column i of X towards
+    column j has a curvature of at most σᵢ + σⱼ.
     """
     w, weights = (torch.tensor(a).to(like) for a in (axes, sigma))
 

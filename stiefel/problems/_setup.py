@@ -1,6 +1,6 @@
-"""The time that building a problem may take, and who hears how far it is.
+"""The deadline for building a problem, and a function that reports its progress.
 
-A problem's signature is its settings, so the runner passes these beside the call.
+A problem's parameters are its config's keys, so the runner passes these in a context variable.
 """
 
 import math
@@ -21,7 +21,7 @@ class Deadline:
         return self.end - perf_counter()
 
     def halved(self) -> "Deadline":
-        """The deadline for work that a run can do without, which leaves it time for steps."""
+        """A deadline at half the time left: for optional work, so that time remains for steps."""
         return Deadline(perf_counter() + self.left() / 2)
 
 

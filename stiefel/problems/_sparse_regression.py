@@ -97,7 +97,7 @@ def sparse_regression(
 def _least_squares(
     s: np.ndarray, t: np.ndarray, mask: np.ndarray
 ) -> tuple[float | None, list[str]]:
-    """The optimum if it is cheap, or a notice. Each output is a small dense problem of its own."""
+    """The optimum, by least squares for each output, or None and a notice if that is too slow."""
     flops = len(s) * (mask.sum(0).astype(float) ** 2).sum()
     if flops > _MAX_FLOPS:
         return None, [_setup.unchecked(for_lack_of_time=False)]

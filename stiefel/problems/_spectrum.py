@@ -116,7 +116,7 @@ class Spectrum:
                 self.values = wanted(a, M=b, sigma=shift, OPinv=self._operator(solve, deadline))
 
     def _bound_ends(self) -> None:
-        """Gershgorin's bounds on the ends, which hold if there is no time for better."""
+        """Set the ends to Gershgorin's bounds, which stay if there is no time for better."""
         sizes, diagonal = abs(self._a), self._a.diagonal().real
         reach = sizes.sum(1) - abs(diagonal)
         self.bottom, self.top = (diagonal - reach).min(), (diagonal + reach).max()
@@ -124,7 +124,7 @@ class Spectrum:
 
     @cached_property
     def inverse(self) -> tuple[float, Solve]:
-        """A shift σ just below the spectrum, and V ↦ (A − σB)⁻¹V or a cheap likeness of it."""
+        """A shift σ just below the spectrum, and V ↦ (A − σB)⁻¹V or its diagonal approximation."""
         if self.values is None:
             shifts = self._guesses()
         else:

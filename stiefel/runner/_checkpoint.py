@@ -14,7 +14,7 @@ from . import _folder
 
 @dataclass
 class Checkpoint:
-    """A run's place. The fields are the file's keys, beside "format"."""
+    """All that a run needs to resume. The fields are the file's keys, beside "format"."""
 
     x: tuple[Tensor, ...]
     digests: dict[str, str]  # of the data files
@@ -34,7 +34,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, folder: Path, like: tuple[Tensor, ...], digests: dict[str, str]) -> "Checkpoint":
-        """The folder's checkpoint, for this data and points `like` these, on their device."""
+        """The folder's checkpoint, on the device of `like`. Raises if its data or shapes differ."""
         path = folder / "checkpoint.pt"
         damaged = ValueError(
             f"{path} is damaged or is not a checkpoint: restore it, or delete it to start again"

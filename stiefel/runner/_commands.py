@@ -130,7 +130,7 @@ def _version(package: str) -> str:
 
 
 def _plot_if_possible(folder: Path) -> None:
-    """A run's numbers are saved by now, so nothing that goes wrong here fails it."""
+    """Draw the plots, or say why not. The numbers are saved by now, so no error fails the run."""
     if importlib.util.find_spec("matplotlib") is None:
         _report.note(f"{_NO_PLOTS}, then `stiefel plot {_report.argument(folder)}`")
         return

@@ -197,7 +197,7 @@ def _parse(text: str, name: str, folder: Path, where: str) -> Config:
 
 
 def _advice(text: str, error: ValueError) -> str:
-    """How to mend the line that TOML refused, for the usual slips."""
+    """Advice on the line that TOML refused, or "" if it has none of the usual slips."""
     place = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(place[1]) - 1 if place else -1]
     slips = {

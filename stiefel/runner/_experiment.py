@@ -37,7 +37,7 @@ _SUPPLIED = ("dtype", "device")  # to a builder that takes them
 
 @dataclass(frozen=True)
 class Plan:
-    """A config whose keys, types and files are in order."""
+    """A config's values, with their keys and types checked and their files found."""
 
     top: dict[str, Any]
     name: str
@@ -153,7 +153,7 @@ def problem_settings(builder: Callable[..., Problem]) -> dict[str, Setting]:
 
 
 def find_builder(given: Given) -> tuple[str, Callable[..., Problem]]:
-    """A problem's function, and a name that finds it from any folder. This runs a user's file."""
+    """A name that finds the problem from any folder, and its function. This runs a user's file."""
     name = convert(given, str, "problem.name")
     if name in bundled():
         return name, getattr(problems, name)

@@ -51,7 +51,7 @@ def create(name: str) -> Path:
 
 
 def latest(name: str) -> Path:
-    """The last folder that `fresh` gave out, or the first that it will."""
+    """The folder runs/NAME-N with the highest number, or runs/NAME if there is none."""
     number = _last_number(name)
     return _ROOT / (name if number == 1 else f"{name}-{number}")
 
@@ -89,7 +89,7 @@ def _is_leftover(path: Path) -> bool:
 
 
 def begin(folder: Path, config: str, mark: str) -> None:
-    """Make `folder` that of an unfinished run, whose rows will go in the file `mark`."""
+    """Delete any old result, and write the config and the file `mark`, which will hold the rows."""
     (folder / "result.json").unlink(missing_ok=True)
     (folder / mark).touch()
     write_text(folder / "config.toml", config)
@@ -97,19 +97,17 @@ def begin(folder: Path, config: str, mark: str) -> None:
 
 def clear(folder: Path) -> None:
     """Delete what a run or sweep wrote to `folder`, and nothing else."""
-    if (folder / "sweep.csv").exists():
-        for member in members(folder):
-            clear(member)
-            with suppress(OSError):
-                member.rmdir()
+    for member in members(folder):
+        clear(member)
+        with suppress(OSError):
+            member.rmdir()
     for path in _own_files(folder):
         path.unlink(missing_ok=True)
 
 
 def require_spared(folder: Path, inputs: Sequence[Path]) -> None:
     """Raise if `clear` would delete one of a new run's `inputs`."""
-    runs = [folder, *(members(folder) if (folder / "sweep.csv").exists() else [])]
-    doomed = {path for run in runs for path in _own_files(run.resolve())}
+    doomed = {path for run in (folder, *members(folder)) for path in _own_files(run.resolve())}
     for path in doomed.intersection(inputs):
         raise FileExistsError(f"--overwrite would delete the input {path}: choose another --out")
 
@@ -120,8 +118,9 @@ def _own_files(folder: Path) -> list[Path]:
 
 
 def members(folder: Path) -> list[Path]:
-    """The runs of a sweep."""
-    return sorted(p for p in folder.iterdir() if p.name.isdigit() and holds_run(p))
+    """The runs of a sweep, and none for any other folder."""
+    inside = folder.iterdir() if (folder / "sweep.csv").exists() else ()
+    return sorted(p for p in inside if p.name.isdigit() and holds_run(p))
 
 
 @contextmanager
@@ -148,7 +147,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file that takes the place of `path` once it is whole and on the disk."""
+    """Yield a temporary path, whose file replaces `path` once it is whole and on the disk."""
     partial = path.with_name(path.name + ".partial")
     try:
         yield partial
@@ -228,7 +227,7 @@ class Metrics:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity: they become null."""
+    """`value` with None for each NaN or infinity, which JSON can't hold."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -59,7 +59,7 @@ class Method:
     options: Mapping[str, Any]
 
     def table(self) -> dict[str, Any]:
-        """The settings as a run's folder keeps them, which an earlier release's must equal."""
+        """The table to save. It omits new settings at their defaults, so old runs resume."""
         options = dict(self.options)
         if self.name in OPTIMIZERS:
             defaults = settings_for(self.name)
@@ -192,16 +192,16 @@ def _require_solvable(name: str, problem: Problem) -> None:
 
 
 def _tuned(name: str, problem: Problem, values: dict[str, Any]) -> dict[str, Any]:
-    """What lr = "auto" stands for."""
+    """The lr, schedule and perhaps momentum that lr = "auto" chooses for this optimizer."""
     if any(x.layout != torch.strided for x in problem._start):
         raise ValueError('lr = "auto" is for dense tensors, and x0 is sparse: give optimizer.lr')
     if issubclass(OPTIMIZERS[name], optim.RiemannianSGD):
-        settles = problem.smooth and not (problem.penalty and problem.penalty._typical)
+        smooth = problem.smooth and not (problem.penalty and problem.penalty._typical)
         # Nesterov's constants, with half the step because the canonical metric doubles rotations.
         lr = problem.scale / (2 * (problem.curvature or _curvature(problem)))
         root = math.sqrt(2 * (problem.condition or 200))
         momentum = min(max(1 - 2 / (root + 1), 0.5), 0.995)
-        schedule = "constant" if settles else "cosine"
+        schedule = "constant" if smooth else "cosine"
         return {
             "lr": _round(lr),
             "momentum": round(momentum, 4),
@@ -242,5 +242,5 @@ def _curvature(problem: Problem) -> float:
 
 
 def _round(lr: float) -> float:
-    """Two digits, so that the last bits of a measurement don't change the resolved config."""
+    """`lr` to two digits, so that a measurement's last bits don't change the resolved config."""
     return float(f"{lr:.1e}")

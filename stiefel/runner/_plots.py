@@ -69,11 +69,11 @@ def convergence(folders: Sequence[Path], path: Path) -> Path:
     grid[-1, 0].set_xlabel("steps")
     grid[-1, 1].set_xlabel("seconds")
     if len(curves) == 1:
-        figure.suptitle(_plain(_title(curves[0])))
+        figure.suptitle(_drawable(_title(curves[0])))
     else:
         lines = grid[0, 0].lines[:_MOST_LABELS]
         more = f"the first {len(lines)} of {len(curves)} runs" if len(curves) > len(lines) else None
-        labels = [_plain(curve.label) for curve in curves[:_MOST_LABELS]]
+        labels = [_drawable(curve.label) for curve in curves[:_MOST_LABELS]]
         columns = max(1, 110 // (8 + max(map(len, labels))))
         figure.legend(
             lines, labels, loc="outside lower center", ncols=columns, title=more, fontsize=9
@@ -82,7 +82,7 @@ def convergence(folders: Sequence[Path], path: Path) -> Path:
 
 
 def _subtract_limits(curves: Sequence[_Curve]) -> str:
-    """Show the objective's distance from its limit, where that is known. Returns the axis label.
+    """Replace each objective by its distance from a known limit, and return the axis label.
 
     Near the limit, the objective itself is a flat line.
     """
@@ -123,8 +123,7 @@ def _curves(folder: Path, named: bool) -> Iterator[_Curve]:
 
 def _rounding(run: Path) -> float:
     """The unit roundoff of a run's dtype."""
-    single = b'\ndtype = "float32"' in (run / "config.toml").read_bytes()
-    return float(np.finfo(np.float32 if single else np.float64).eps) / 2
+    return float(np.finfo(_config.saved(run).get("dtype", "float64")).eps) / 2
 
 
 def _title(curve: _Curve) -> str:
@@ -134,7 +133,7 @@ def _title(curve: _Curve) -> str:
     return f"{Path(result['problem']).name} by {result['optimizer']}: {result['status']}"
 
 
-def _plain(text: str) -> str:
+def _drawable(text: str) -> str:
     """Text that Matplotlib can draw, and won't take for mathematics."""
     return _config.readable(text).replace("$", r"\$")
 
@@ -207,7 +206,7 @@ def _loadings(figure: Figure, folder: Path) -> None:
     step = x.shape[1] // 20 + 1
     axes.set_xticks(range(0, x.shape[1], step), map(str, range(1, x.shape[1] + 1, step)))
     if len(x) <= 40:
-        axes.set_yticks(range(len(x)), [_plain(row[0].removeprefix("'")[:30]) for row in rows])
+        axes.set_yticks(range(len(x)), [_drawable(row[0].removeprefix("'")[:30]) for row in rows])
     if len(x) <= 30 and x.shape[1] <= 10:
         for i, j in zip(*x.nonzero(), strict=True):  # exact zeros stay blank
             color = "white" if abs(x[i, j]) > 0.6 * abs(x).max() else "black"
@@ -215,7 +214,7 @@ def _loadings(figure: Figure, folder: Path) -> None:
 
 
 def _sphere(figure: Figure, folder: Path) -> None:
-    """The near half of the points' convex hull, whose edges join neighbours."""
+    """Draw the near half of the points' convex hull, whose edges join neighbours."""
     from scipy.spatial import ConvexHull, QhullError
 
     x = np.array(_solution(folder)[:, :3])

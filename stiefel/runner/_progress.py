@@ -11,7 +11,7 @@ from . import _report
 
 @contextmanager
 def setting_up() -> Iterator[Callable[[str], None]]:
-    """Gives a function that shows a stage: beside a clock on a terminal, and else as a line."""
+    """Yield a function that shows a stage: beside a clock on a terminal, and else as a line."""
     with tqdm(desc="set-up", bar_format="{desc} [{elapsed}]", leave=False, disable=None) as bar:
         if bar.disable:
             yield lambda stage: _report.note(f"set-up: {stage}")

@@ -36,7 +36,7 @@ _UNFINISHED = (None, "interrupted", "failed", Status.MAX_TIME)
 
 
 class Stop:
-    """The signal that has asked the run to save its place and stop, or 0."""
+    """Records SIGINT or SIGTERM, which ask the run to save and stop. `number` is 0 until then."""
 
     number = 0
 
@@ -83,7 +83,7 @@ def run(experiment: Experiment, folder: Path, stop: Stop) -> dict[str, Any]:
 
 
 def recall(experiment: Experiment, folder: Path) -> tuple[Checkpoint, dict[str, Any], bool]:
-    """A saved run's place and result, and whether its config `changes`.
+    """A saved run's checkpoint and result, and whether its config has changed.
 
     Raises if `experiment` can't go on with it, and writes nothing.
     """
@@ -137,7 +137,7 @@ class _Recorder:
         )
 
     def all_starts(self) -> End:
-        """The best end of any start. An interruption gives it that status."""
+        """Descend from each start, and return the best end, with the status of any early stop."""
         problem, method, place = self.experiment.problem, self.experiment.method, self.place
         while True:
             seed = derived(self.experiment.config["seed"], place.start)
@@ -234,7 +234,7 @@ def _save(experiment: Experiment, folder: Path, end: End, recorder: _Recorder) -
 
 
 def _save_solution(solution: Tensor | Mapping[str, Tensor], folder: Path) -> None:
-    """One dense tensor as .npy, and anything else as .npz. A sparse tensor is three arrays."""
+    """Save one dense tensor as .npy, and all else as .npz, a sparse tensor as three arrays."""
     arrays: dict[str, Any] = {}
     for name, x in ({"x0": solution} if isinstance(solution, Tensor) else solution).items():
         if x.layout == torch.strided:

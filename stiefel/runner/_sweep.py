@@ -31,7 +31,7 @@ class Sweep:
         self.digests: dict[Path, str] = {}  # of the data files, as the last run read them
 
     def _require_one(self) -> None:
-        """Build problems until one succeeds: only that shows whether its data can be read."""
+        """Raise the first run's error unless some run's problem can be built from its data."""
         first: Exception | None = None
         for _, plan in self.runs:
             try:
@@ -70,7 +70,7 @@ class Sweep:
         return folder / f"{number:0{max(3, len(str(len(self.runs))))}}"
 
     def _require_resumable(self, folder: Path) -> None:
-        """Raise unless every saved run can go on. Later, a refusal would rank as its failure."""
+        """Raise unless every saved run can go on, before a refusal is ranked as a failed run."""
         for number, (_, plan) in enumerate(self.runs, 1):
             member = self._member(folder, number)
             if not _folder.holds_run(member):
@@ -87,7 +87,7 @@ class Sweep:
                 ) from error
 
     def _attempt(self, plan: Plan | Exception, folder: Path, stop: _run.Stop) -> dict[str, Any]:
-        """A run's result. Its failure is one too, but a disk that can't be written ends all."""
+        """Run one plan, and return its result or its failure. Only a disk's error is raised."""
         began = False
         try:
             if isinstance(plan, Exception):
@@ -103,7 +103,7 @@ class Sweep:
             return _run.failure(error)
 
     def _note_changes(self, files: dict[str, Path], digests: dict[str, str]) -> None:
-        """Not an error, since a user's problem may write to a file that it is given."""
+        """Print which data files have changed. It is no error: a problem may write to its file."""
         for key, path in files.items():
             if self.digests.get(path, digests[key]) != digests[key]:
                 _report.note(f"{path} has changed during the sweep: earlier runs had other data")
@@ -139,7 +139,7 @@ class Sweep:
 
 
 def _standing(row: dict[str, Any]) -> tuple[float, bool, int]:
-    """The best objective first. Of those that agree to 9 digits, the quickest to converge."""
+    """A key to rank by: the objective to 9 digits, then convergence, then the fewest steps."""
     if row["objective"] is None or row["status"] == "non_finite":
         return math.inf, row["status"] == "failed", 0
     cost = -row["objective"] if row["maximize"] else row["objective"]

@@ -16,7 +16,7 @@ def stored_indices(a: Tensor) -> tuple[Tensor, ...]:
 
 
 def stored_values(a: Tensor) -> Tensor:
-    """A view of the numbers that `a` holds, duplicates included. A dense tensor is its own."""
+    """A view of the numbers that `a` holds, duplicates included. A dense `a` is returned."""
     if a.layout == torch.strided:
         return a
     return coo_values(a) if a.layout == torch.sparse_coo else a.detach().values()
@@ -43,12 +43,14 @@ def canonical(x: Tensor) -> Tensor:
 
 
 def with_values(x: Tensor, values: Tensor) -> Tensor:
+    """A tensor with these values on the indices of `x`, which is CSR, CSC or coalesced COO."""
     if x.layout == torch.sparse_coo:
         return torch.sparse_coo_tensor(
             x.indices(), values, x.shape, is_coalesced=True, check_invariants=False
         )
-    return torch.sparse_csr_tensor(
-        x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False
+    starts, others = stored_indices(x)
+    return torch.sparse_compressed_tensor(
+        starts, others, values, x.shape, layout=x.layout, device=x.device, check_invariants=False
     )
 
 
@@ -105,5 +107,5 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def dense(t: Tensor) -> Tensor:
-    """`to_dense`, which `torch.vmap` would loop over even for a dense tensor."""
+    """`t` as a dense tensor. `torch.vmap` would loop over `to_dense` even if it is one already."""
     return t if t.layout == torch.strided else t.to_dense()

@@ -1,4 +1,4 @@
-"""`mm`, and the way of its gradient back to a sparse tensor."""
+"""`mm`, and the autograd functions that give its sparse matrix a sparse gradient."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -75,7 +75,7 @@ def _check(a: Tensor, x: Tensor) -> None:
 
 @dataclass(frozen=True)
 class _Support:
-    """A tensor's pattern. With `places`, it is COO out of order, and its entry i goes there."""
+    """A tensor's pattern, and for COO entries that are out of order, their `places` in it."""
 
     pattern: Pattern
     places: Tensor | None = None
@@ -203,16 +203,7 @@ class _Assemble(torch.autograd.Function):
 def _assemble(values: Tensor, a: Tensor, support: _Support) -> Tensor:
     values, indices = values.resolve_conj().contiguous(), stored_indices(a)
     if a.layout != torch.sparse_coo:
-        starts, others = indices
-        return torch.sparse_compressed_tensor(
-            starts,
-            others,
-            values,
-            a.shape,
-            layout=a.layout,
-            device=a.device,
-            check_invariants=False,
-        )
+        return with_values(a, values)
     if support.places is not None:
         indices = (torch.stack([support.pattern.rows(), support.pattern.col]).long(),)
     return torch.sparse_coo_tensor(

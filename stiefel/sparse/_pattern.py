@@ -26,7 +26,7 @@ class Pattern:
         self.crow = crow.to(dtype, copy=True, memory_format=torch.contiguous_format)
         self.col = col.to(dtype, copy=True, memory_format=torch.contiguous_format)
         self.shape = shape
-        _spend_beta_warning()
+        _silence_beta_warning()
 
     @classmethod
     def from_csr(cls, crow: Tensor, col: Tensor, shape: tuple[int, int]) -> "Pattern":
@@ -94,15 +94,15 @@ def _check_range(index: Tensor, size: int, name: str) -> None:
 
 
 @cache
-def _spend_beta_warning() -> None:
-    """torch warns at a process's first CSR tensor, which here the user never asked for."""
+def _silence_beta_warning() -> None:
+    """Trigger and hide torch's one-time warning about CSR tensors, which are our own choice."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
 class PatternCache(Generic[_T]):
-    """What was built from some index tensors, for as long as their memory lives.
+    """Caches what was built from some index tensors, for as long as their memory lives.
 
     The key is that memory rather than a sparse tensor, so `a.detach()`, `a.t()` of a CSR matrix
     and new values on the same indices all find it. torch counts writes to a sparse tensor's
@@ -121,7 +121,7 @@ class PatternCache(Generic[_T]):
         shape: tuple[int, int],
         build: Callable[[], _T],
     ) -> _T:
-        """`build()`, or its last result if `indices`, written through `owners`, are the same."""
+        """`build()`, or its last result if `indices` are unchanged. `owners` count their writes."""
         slots = self._slots.setdefault(indices[-1].untyped_storage(), {})
         key = (shape, indices[-1].storage_offset(), indices[-1].shape)
         slot = slots.get(key)
@@ -152,5 +152,5 @@ class _Slot(Generic[_T]):
 
 
 def equal(a: Tensor, b: Tensor) -> bool:
-    """`torch.equal`, which on the CPU takes twice as long as NumPy's."""
+    """Whether two tensors are equal. On the CPU, NumPy takes half the time of `torch.equal`."""
     return np.array_equal(a.numpy(), b.numpy()) if a.is_cpu else torch.equal(a, b)

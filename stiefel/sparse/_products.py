@@ -115,7 +115,7 @@ def plain(x: Tensor) -> Tensor:
 class _ByRows(torch.autograd.Function):
     """`contiguous()` for a matrix stored by columns, as a layer's input and output are.
 
-    Shuffling the channels of one pixel is a transposition, and torch vectorises only that one.
+    It shuffles the channels of one pixel, which is the only transposition that torch vectorises.
     """
 
     @staticmethod

@@ -48,7 +48,7 @@ def check_manifold(
 
 
 class _Guarded:
-    """A manifold whose methods must leave their arguments alone and return the right shape."""
+    """Wraps a manifold, and fails if a method changes its arguments or returns a wrong tensor."""
 
     def __init__(self, manifold: Manifold, report: Report) -> None:
         self.manifold, self.report = manifold, report
@@ -157,7 +157,7 @@ def _optional_names(report: Report, m: Manifold, x: Tensor, draw: Callable[[], T
 
 
 def _geodesics(report: Report, m: Manifold, x: Tensor, v: Tensor) -> None:
-    """For a short tangent vector `v`."""
+    """Check `exp` and `log` along a short tangent vector `v`."""
     eps, size = torch.finfo(x.dtype).eps, norm(x) or 1.0
     allowed, y = 10 * eps ** (2 / 3), m.exp(x, v)
     report._error("exp", float(m.residual(y).max()), allowed, "exp gives a point with a residual")
@@ -179,7 +179,7 @@ def _gradients(
     draw: Callable[[], Tensor],
     has_geodesics: bool,
 ) -> None:
-    """Autograd against central differences, at a point and a zero vector, and away from both."""
+    """Check autograd against central differences, at a point and a zero vector, and elsewhere."""
     eps, size, y = torch.finfo(x.dtype).eps, norm(x) or 1.0, m.retract(x, v)
     g, h = (a * (0.1 * size / norm(a)) for a in (draw(), draw()))
     u = m.tangent(x, g)
@@ -212,7 +212,7 @@ def _gradients(
 
 
 def _derivative(curve: Callable[[Tensor], Tensor], weights: Tensor) -> float | None:
-    """Of ⟨weights, curve(t)⟩ at zero. None if autograd refuses, which can mislead nobody."""
+    """Autograd's derivative of ⟨weights, curve(t)⟩ at zero, or None if autograd refuses."""
     t = weights.real.new_zeros(()).requires_grad_()
     with torch.enable_grad():
         try:
@@ -223,7 +223,7 @@ def _derivative(curve: Callable[[Tensor], Tensor], weights: Tensor) -> float | N
 
 
 def _has_geodesics(m: Manifold, x: Tensor) -> bool:
-    """A subclass that changes its parent's geometry is not held to its parent's geodesics."""
+    """Whether to check `exp` and `log`. A subclass that changes the geometry must define both."""
     overridden = geometry_of(m).overridden
     if overridden or not isinstance(m, BuiltIn):
         return {"exp", "log"} <= overridden

@@ -69,7 +69,7 @@ def is_whole(cell: str) -> bool:
 
 
 def decimal_mark(rows: Iterable[tuple[int, list[str]]], delimiter: str) -> str:
-    """The decimal mark that the cells show: 0,5 and 1.25 do, but 1,234 may be either."""
+    """The decimal mark of most cells. Raises if all are like 1,234, which may be read both ways."""
     votes = dict.fromkeys(_OTHER, 0)
     doubt = None
     for line, cells in rows:

@@ -18,6 +18,7 @@ Columns: TypeAlias = Sequence[str | int] | str | int
 
 
 def select(grid: Grid, columns: Columns | None, drop_missing: bool) -> Table:
+    """The table of the chosen columns. Raises for a cell in them that holds no number."""
     # Positions don't count an index, so that they hold for a table with or without one.
     shift = grid.index
     values, notices = grid.values[:, shift:], list(grid.notices)
@@ -55,7 +56,7 @@ def select(grid: Grid, columns: Columns | None, drop_missing: bool) -> Table:
 
 
 def _numeric(grid: Grid, names: list[str], given: list[str], notices: list[str]) -> list[int]:
-    """The columns in which text is the exception, and so a mistake to be reported."""
+    """The positions of the columns that hold mostly numbers. Adds notices of the others."""
     shift = grid.index
     values = grid.values[:, shift:]
     words = (values == TEXT).sum(0)

@@ -122,7 +122,7 @@ def _values(data: Iterator[Row], outline: Outline, decimal: str) -> np.ndarray:
 
 
 def _check_skipped(outline: Outline, values: np.ndarray, padded_notes: int) -> None:
-    """Titles and footnotes are words around a table. When they outweigh it, it isn't one."""
+    """Raise if the lines skipped as titles and footnotes outweigh the table."""
     words = [re.split(r"[\s,;|]+", " ".join(cells).strip()) for _, cells in outline.skipped]
     counts = [count for row in words if (count := sum(map(is_number, row))) > len(row) / 2]
     kept, skipped = len(values), len(words) + padded_notes
@@ -147,7 +147,7 @@ def _is_note(cells: list[str]) -> bool:
 
 
 def _padded_notes(values: np.ndarray) -> int:
-    """How many last rows are a lone text under a column of numbers: a spreadsheet's footnotes."""
+    """The number of footnotes: last rows with only a text, under a first column of numbers."""
     if values.shape[1] < 2 or values[-1, 0] != TEXT:
         return 0
     lone = (values[:, 0] == TEXT) & np.isnan(values[:, 1:]).all(1)
@@ -156,7 +156,7 @@ def _padded_notes(values: np.ndarray) -> int:
 
 
 def _note_comments(text: Text, head: list[Row], outline: Outline, delimiter: str) -> None:
-    """A comment with numbers in it may be a row whose label begins with "# "."""
+    """Add a notice of comments that look like data, as a row's label may begin with "# "."""
     header = max((line for line, _ in head if line < outline.start), default=0)
     lines = (
         (number, line)
@@ -190,7 +190,7 @@ def _counts_rows(values: np.ndarray) -> bool:
 
 
 def _check_title(title: Row, outline: Outline) -> None:
-    """Too few names right above the data suggest that the delimiter has cut numbers in two."""
+    """Raise for too few names right above the data: the delimiter may have cut numbers in two."""
     line, cells = title
     if line == outline.start - 1 and len(cells) > 1 and all(map(is_text, cells)):
         raise ValueError(
@@ -200,7 +200,7 @@ def _check_title(title: Row, outline: Outline) -> None:
 
 
 def _check_split_decimals(head: list[Row], outline: Outline) -> None:
-    """Lines such as 3,14 are two columns of integers, or one column with decimal commas."""
+    """Raise or add a notice if all lines are like 3,14, which may be one number or two."""
     if outline.width != 2 or outline.names is not None:
         return
     data = body(head)

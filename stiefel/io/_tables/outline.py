@@ -104,7 +104,7 @@ def _is_title(cells: list[str], outline: Outline) -> bool:
 
 
 def _is_header(rows: list[Row], numeric: list[int], outline: Outline) -> bool:
-    """Whether a first row that has numbers in it names the columns all the same."""
+    """Whether the first row names the columns, although it holds numbers. Raises if in doubt."""
     line, cells = rows[0]
     below = [other for _, other in rows[1:] if len(other) == outline.width]
     if not below:
@@ -155,7 +155,7 @@ def _is_header(rows: list[Row], numeric: list[int], outline: Outline) -> bool:
 
 
 def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether numbers run like wavelengths or falling years, unlike the rows `below` and beyond."""
+    """Whether `cells` rise or fall steadily, outside the range of rows `below` that don't."""
 
     def numbers(row: list[str]) -> list[float]:
         return [value(cell, "," if "," in cell and "." not in cell else ".") for cell in row]
@@ -173,7 +173,7 @@ def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
 
 
 def _take_names(row: Row, below: list[Row], outline: Outline, index: bool | None) -> bool:
-    """Name the columns after `row`, unless it proves to be a title."""
+    """Set the outline's names and index from `row`. Returns False if it is a title instead."""
     line, cells = row
     firsts = [other[0] for _, other in below]
     if len(_trimmed(cells)) > outline.width:
