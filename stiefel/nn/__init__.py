@@ -1,7 +1,4 @@
-"""Layers with orthogonal or sparse weights.
-
-Pickled models name the private modules here, so each layer must stay importable from its own.
-"""
+"""Layers with orthogonal or sparse weights."""
 
 from ._orthogonal import OrthogonalConv2d, OrthogonalLinear
 from ._rnn import OrthogonalRNN

@@ -48,21 +48,34 @@ def lowest_curvature(
         going &= (beta > 100 * torch.finfo(start.dtype).eps * alpha.abs()) & (limits > count)
         if not going.any():
             break
-    alpha, beta, used = (torch.cat(column, -1) for column in zip(*steps, strict=True))
-    # The steps after a problem's last get its first value, which is no lower than its lowest.
-    alpha, beta = torch.where(used, alpha, alpha[..., :1]), torch.where(used, beta, 0)
-    tridiagonal = (alpha.diag_embed() + beta[..., 1:].diag_embed(-1)).cpu()
-    broken = ~tridiagonal.isfinite().all((-2, -1))
-    tridiagonal[broken] = 0
-    lowest = torch.linalg.eigvalsh(tridiagonal)[..., 0].masked_fill(broken, math.nan)
     # With a preconditioner, the value too needs the direction's length.
-    wanted = lowest < torch.as_tensor(below if precondition is None else math.inf, device="cpu")
-    weights = torch.linalg.eigh(tridiagonal[wanted]).eigenvectors[..., :1].to(start.device)
-    found = torch.zeros_like(start)
-    found[wanted] = (torch.stack([v[wanted] for v in basis], 1) * weights).sum(1)
+    below = torch.as_tensor(below if precondition is None else math.inf, device="cpu")
+    alpha, beta, used = (torch.cat(column, -1).cpu() for column in zip(*steps, strict=True))
+    lowest, weights = _ritz(alpha, beta, used, below)
+    wanted, found = lowest < below, torch.zeros_like(start)
+    vectors = torch.stack([v[wanted] for v in basis], 1)
+    found[wanted] = (vectors * weights[wanted][..., None].to(start.device)).sum(1)
     square = _dot(found, found).clamp_min(torch.finfo(start.dtype).tiny)
     lowest = lowest if precondition is None else lowest / square[..., 0].cpu()
     return read(lowest) if lowest.ndim else lowest.item(), found * square.rsqrt()
+
+
+def _ritz(alpha: Tensor, beta: Tensor, used: Tensor, below: Tensor) -> tuple[Tensor, Tensor]:
+    """The lowest eigenvalue of each tridiagonal matrix, and its vector where that is `below`.
+
+    A matrix has as many rows as its problem has `used` steps. One that isn't finite gives NaN.
+    """
+    lowest, weights = torch.full_like(alpha[..., 0], math.nan), torch.zeros_like(alpha)
+    sizes = used.sum(-1) * torch.where(used, alpha + beta, 0).isfinite().all(-1)
+    for size in sizes[sizes > 0].unique().tolist():
+        alike = sizes == size
+        tridiagonal = alpha[alike][:, :size].diag_embed()
+        tridiagonal.diagonal(-1, -2, -1).copy_(beta[alike][:, 1:size])
+        lowest[alike] = torch.linalg.eigvalsh(tridiagonal)[:, 0]
+        wanted = alike & (lowest < below)
+        vectors = torch.linalg.eigh(tridiagonal[wanted[alike]]).eigenvectors[..., 0]
+        weights[wanted] = torch.nn.functional.pad(vectors, (0, alpha.shape[-1] - size))
+    return lowest, weights
 
 
 def _dot(u: Tensor, v: Tensor) -> Tensor:

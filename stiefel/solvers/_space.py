@@ -132,23 +132,30 @@ class Space:
         terms = [f.curvature(a, b, self.batched) for f, a, b in self.each(x, g)]
         return lambda v: self.flatten([t(b) for t, b in zip(terms, self.split(v), strict=True)])
 
-    def across_symmetry(self, x: Parts, g: Tensor, among: Flags) -> Linear:
+    def across_symmetry(self, x: Parts, g: Tensor, among: Flags) -> tuple[Linear, bool]:
         """`cotangent`, less any turns of a basis that the gradient `g` of these problems ignores.
 
         Newton's steps would otherwise chase the small curvature of either sign along them.
+
+        Returns:
+            That projection, and whether the metric is the ambient one on its range.
         """
-        blind = [among & f.ignores_basis(a, b, self.batched) for f, a, b in self.each(x, g)]
-        if not any(map(some, blind)):
-            return partial(self.cotangent, x)
+        maps, ambient = [], True
+        for quick, (factor, a, b) in zip(self.quick, self.each(x, g), strict=True):
+            blind = among & factor.ignores_basis(a, b, self.batched)
+            whole = projection = partial(quick.cotangent, a)
+            if some(blind):
+                projection = partial(quickest(geometry_of(Grassmann()), a).cotangent, a)
+            if some(seeing := among & no(blind)):
+                projection = partial(_either, blind, projection, whole) if some(blind) else whole
+            maps.append(projection)
+            ambient = ambient and (factor.ambient or not some(seeing))
 
-        def projection(i: int) -> Linear:
-            whole = partial(self.quick[i].cotangent, x[i])
-            if not some(blind[i]):
-                return whole
-            spans = partial(quickest(geometry_of(Grassmann()), x[i]).cotangent, x[i])
-            if not some(among & no(blind[i])):
-                return spans
-            return lambda v: choose(blind[i], spans(v), whole(v))
+        def clean(v: Tensor) -> Tensor:
+            return self.flatten([f(part) for f, part in zip(maps, self.split(v), strict=True)])
 
-        maps = list(map(projection, range(len(x))))
-        return lambda v: self.flatten([f(b) for f, b in zip(maps, self.split(v), strict=True)])
+        return clean, ambient
+
+
+def _either(flags: Flags, chosen: Linear, otherwise: Linear, v: Tensor) -> Tensor:
+    return choose(flags, chosen(v), otherwise(v))

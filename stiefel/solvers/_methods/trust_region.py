@@ -25,6 +25,7 @@ from ..._numerics.numbers import (
     times,
     where,
 )
+from ..._numerics.vectors import Linear
 from .._goal import Goal, Iterate, Iterates
 from .._model import Model, Point
 from .._result import Status
@@ -130,8 +131,10 @@ def newton_step(
         among, radius, forcing = few.take([among, radius, forcing])
         newton = newton_step(few, goal, few.point, among, radius, forcing, limit)
         return _NewtonStep(*map(few.spread, newton))
-    space, precondition = model.space, partial(model.balanced, point)
-    clean = space.across_symmetry(point.x, point.egrad, among)
+    space = model.space
+    clean, ambient = space.across_symmetry(point.x, point.egrad, among)
+    plain = ambient and model.weights is None and model.objective.precondition is None
+    precondition: Linear = (lambda v: v) if plain else partial(model.balanced, point)
     first = space.dot(point.covector, precondition(point.covector))
     among = among & (first > 0)  # or it is too small for any floating-point number
     # H·g goes with the objective's square and might overflow, so the system is solved for g/unit.
