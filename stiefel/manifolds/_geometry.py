@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -19,6 +20,8 @@ from .._numerics.vectors import Linear, dot, gaussian, norm
 from ._mean import karcher, nudge
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+# The manifold whose `gradient` is calling a user's `tangent`, which may itself call `gradient`.
+_IN_GRADIENT: ContextVar[object] = ContextVar("in gradient", default=None)
 
 
 def unless_overridden(*names: str) -> Callable[[_Method], _Method]:
@@ -119,13 +122,18 @@ class Geometry:
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         if "gradient" in self.overridden:
             return self.manifold.gradient(x, egrad)
-        if "tangent" not in self.overridden:
+        if type(self)._gradient is Geometry._gradient:  # which is the tangent part
+            return self.tangent(x, egrad)
+        if "tangent" not in self.overridden or _IN_GRADIENT.get() is self.manifold:
             return self._gradient(x, egrad)
-        # A user's tangent space may be smaller than the one that `_gradient` knows. Projecting
-        # before and after gives a descent direction in it, which vanishes at its critical points.
-        return self.tangent(
-            x, egrad if self.ambient else self._gradient(x, self.cotangent(x, egrad))
-        )
+        token = _IN_GRADIENT.set(self.manifold)
+        try:
+            # A user's tangent space may be smaller than the one that `_gradient` knows. Projecting
+            # before and after gives a descent direction in it, zero at its critical points.
+            v = egrad if self.ambient else self._gradient(x, self.cotangent(x, egrad))
+            return self.tangent(x, v)
+        finally:
+            _IN_GRADIENT.reset(token)
 
     def weingarten(self, x: Tensor, v: Tensor, normal: Tensor) -> Tensor:
         if "weingarten" in self.overridden:

@@ -112,7 +112,6 @@ class GeneralizedGeometry(OrthonormalGeometry):
     def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return ambient_inner(u, self.lower(x, v))
 
-    @unless_overridden("residual")
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         x, residual = _WHITE.admit(self.whiten(x), proper=False)
         self.require_near(residual, name, dtype)

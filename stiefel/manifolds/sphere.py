@@ -69,11 +69,9 @@ class SphereGeometry(Geometry):
         z = x + v  # a solver's step is too short to overflow
         return z * self.dot(z, z).rsqrt_()
 
-    @unless_overridden("residual")
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         return self.normalize(super().admit(x, name, dtype))
 
-    @unless_overridden("residual")
     def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         vectors = points.movedim(self._axis(points[0]), -1)
         squares = _dot(vectors, vectors)

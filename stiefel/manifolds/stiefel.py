@@ -112,7 +112,6 @@ class StiefelGeometry(OrthonormalGeometry):
     def geodesics(self) -> Geodesics:
         return Geodesics(euclidean=not self.canonical)
 
-    @unless_overridden("residual")
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         x, residual = self.geodesics.admit(x, self.proper)
         self.require_near(residual, name, dtype)

@@ -158,10 +158,10 @@ def _quiet(space: Space) -> AbstractContextManager[Any]:
 
 
 def _scattered(space: Space, x: Parts) -> Parts:
-    """Each problem's point, moved a little in its own way: equal starts can hide a coupling."""
+    """Each problem's point, moved by a few roundings. Equal starts can hide a coupling."""
     flat = space.flatten(x)
-    noise = gaussian(flat, torch.Generator().manual_seed(0)) * (flat.abs() + 1e-3) * 1e-3
-    return space.move(x, space.tangent(x, noise))
+    noise = gaussian(flat, torch.Generator().manual_seed(0)) * (16 * torch.finfo(flat.dtype).eps)
+    return space.split(flat + noise * (flat.abs() + 1e-6))
 
 
 def _differentiable(result: Result, objective: Objective, space: Space) -> Result:

@@ -15,8 +15,7 @@ class Goal:
     """When to stop. With `automatic`, the loop keeps `gtol` in step with the model's scale.
 
     Attributes:
-        wanted: the automatic tolerance if rounding were no limit.
-        slack: a factor on the tolerance. Above 1, the end is not looked at twice.
+        slack: a factor on the tolerance, for a rough solve. Above 1, there is no second look.
         going: the problems that have not ended, which are all that a method needs to move.
     """
 
@@ -25,7 +24,6 @@ class Goal:
     max_iter: int
     deadline: float
     escape_saddles: bool
-    wanted: Number = 0.0
     slack: float = 1.0
     going: Flags = True
 

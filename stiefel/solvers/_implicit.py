@@ -4,6 +4,7 @@ At a minimum the Riemannian gradient r(x, θ) vanishes, so dx = −H⁻¹·∂r/
 therefore becomes −H⁻¹c on the Euclidean gradient, from where autograd carries it to every θ.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .._base.precision import full_precision
 from .._numerics.conjugates import Conjugates
-from .._numerics.numbers import choose, no, nonzero, over, plus, smaller, some, times
+from .._numerics.numbers import choose, finite, no, nonzero, over, plus, smaller, some, times
 from ._model import Model, Point
 from ._space import Parts
 
@@ -26,17 +27,21 @@ def attached(model: Model) -> Parts:
         point.product = product
         model.calibrate(point)
         model.balance(point)
-        _require_second_derivative(model, point)
+        _require_second_derivative(model, point, product)
     return _Minimum.apply(model, point, *grads)
 
 
-def _require_second_derivative(model: Model, point: Point) -> None:
+def _require_second_derivative(
+    model: Model, point: Point, product: Callable[[Parts], Parts]
+) -> None:
     """Autograd takes a gradient that it can't follow for a constant, so compare a difference."""
     space, norm = model.space, model.space.norm
-    probe = space.tangent(point.x, space.noise(point.covector))
+    probe = space.tangent(point.x, space.jitter(point.covector))
     found, wanted = model.hessian(point)(probe), model.difference(point, probe)
     allowed = 0.2 * norm(wanted) + 10 * model.objective.eps**0.5 * model.stiffness * norm(probe)
-    if some(point.finite & model.movable & no(norm(found - wanted) <= allowed)):
+    exact = space.flatten(product(space.split(probe)))  # whose NaN a batch's Hessian replaces
+    agrees = finite(norm(exact)) & (norm(found - wanted) <= allowed)
+    if some(point.finite & model.movable & no(agrees)):
         raise ValueError(
             "differentiable=True needs autograd's second derivative of fun, or its derivative of "
             "jac, and that is missing or wrong here: write them in twice differentiable operations"

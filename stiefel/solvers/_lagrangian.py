@@ -258,6 +258,6 @@ def _spreads(objective: Augmented, space: Space, x: Parts) -> list[Tensor]:
 def _shifted(space: Space, x: Parts, seed: int) -> Parts:
     """Each entry moved by a share of its part's norm, but no part by more than a tenth of it."""
     flat = space.flatten(x)
-    noises = space.split(space.noise(flat, seed))
+    noises = space.split(space.jitter(flat, seed))
     shares = (min(_SHIFT, 0.1 / math.sqrt(a.numel())) for a in x)
     return [a + n * (s * (norm(a) or 1.0)) for a, n, s in zip(x, noises, shares, strict=True)]

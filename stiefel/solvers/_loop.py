@@ -29,7 +29,8 @@ def descend(model: Model, methods: Sequence[Method], goal: Goal, watch: Watch) -
     while True:
         while some(goal.going):
             monitor.see(course.advance(monitor), course.method.patience)
-        lower, unseen = look.lower(monitor.best, unseen & (monitor.status == Status.CONVERGED))
+        converged = monitor.status == Status.CONVERGED
+        lower, unseen = look.lower(monitor.best, converged & unseen, monitor.wanted)
         if not monitor.resume(unseen, lower):
             break
         course.begin_again(lower, newton_only=look.found_valley)

@@ -72,7 +72,7 @@ class Model:
         longest: the norm of the longest step worth trying.
         scale: the gradient's rounding error over ε, as `calibrate` last found it.
         curved: the curvature's share of that. The rest is from the gradient's normal part.
-        steepness: the same without the share of the curvature, and at least |f|/‖x‖.
+        steepness: the Euclidean gradient's share of `scale`, or |f|/‖x‖ if that is more.
         reach: the length of a finite difference, over ‖x‖.
         noise: about the rounding error of the objective's value.
         movable: whether the tangent space holds more than zero.
@@ -95,7 +95,10 @@ class Model:
         return nonzero(self.scale / self.size)
 
     def flatness(self, point: Point) -> Number:
-        """The curvature, over `stiffness`, that a symmetry may show: as much as the gradient."""
+        """The curvature, over `stiffness`, up to which a direction counts as flat.
+
+        Along a symmetry of the objective, the curvature is about as large as the gradient.
+        """
         return 4 * point.grad_norm / smaller(self.size, 1.0) / self.stiffness
 
     def escaped(self, point: Point) -> Flags:
@@ -142,7 +145,10 @@ class Model:
             product = point.product(space.split(v)) if point.product else None
             if product is None:
                 return self.difference(point, v, self.reach, project)
-            return project(space.flatten(product) + curvature(v))
+            image = project(space.flatten(product) + curvature(v))
+            if space.batched and some(failed := point.finite & no(finite(space.norm(image)))):
+                return choose(failed, self.difference(point, v, self.reach, project), image)
+            return image
 
         return apply
 
@@ -170,7 +176,7 @@ class Model:
         reach, longer = math.sqrt(eps), among
         while some(longer):
             change = self.difference(point, probe, reach).nan_to_num(0.0, 0.0, 0.0)
-            curved = self.measure(point.x, change)
+            curved = self.grad_norm(point.x, change)
             # A large normal part adds to a difference's rounding, and calls for a longer one.
             best = smaller(sqrt(eps * projection / nonzero(curved, math.inf)), 0.1)
             longer = among & (best > 3 * reach)
@@ -200,7 +206,7 @@ class Model:
     def resolution(self, point: Point) -> Number:
         """The least change of the value that is not rounding, by its scatter over a few ε of x."""
         space, flat = self.space, self.space.flatten(point.x)
-        near = flat + flat * space.noise(flat, 2) * (2 * torch.finfo(flat.dtype).eps)
+        near = flat + flat * space.jitter(flat, 2) * (2 * torch.finfo(flat.dtype).eps)
         change = self.objective.evaluate(space.split(near))[0] - point.fun
         scatter = where(finite(change), abs(change - space.dot(point.egrad, near - flat)), 0.0)
         return 4 * (scatter + self.objective.eps * self._terms(point))
@@ -228,7 +234,7 @@ class Model:
         vector = self.precondition(point, covector)
         return vector if self.weights is None else vector * self.weights
 
-    def measure(self, x: Parts, covector: Tensor) -> Number:
+    def grad_norm(self, x: Parts, covector: Tensor) -> Number:
         """A covector's norm, in the units of `Point.grad_norm`."""
         return self.space.measure(x, self.space.split(covector))[1]
 
@@ -248,8 +254,8 @@ class Model:
         loss = hypot(*(space.norm(c if factor.linear else g) for factor, g, c in parts))
         if space.isotropic:
             return loss
-        sample = space.cotangent(point.x, space.noise(egrad) * egrad)
-        return loss * (self.measure(point.x, sample) / nonzero(space.norm(sample)))
+        sample = space.cotangent(point.x, space.jitter(egrad) * egrad)
+        return loss * (self.grad_norm(point.x, sample) / nonzero(space.norm(sample)))
 
     def _probe(self, point: Point) -> Tensor:
         """A random tangent vector with entries about as large as those of x, but never zero."""
@@ -258,7 +264,7 @@ class Model:
             entries = math.prod(x.shape[space.batched :])
             typical = nonzero(larger(norm(x), norm(x0)) / math.sqrt(entries))
             least = times(torch.ones_like(x.real), typical * (0.1 if factor.fixed_norm else 1e-4))
-            spread = space.noise(x) * (x.abs() + least)
+            spread = space.jitter(x) * (x.abs() + least)
             v = factor.tangent(x, spread)
             # In few dimensions a random vector may be all but normal.
             parts.append(v if factor.linear else times(v, norm(spread) / nonzero(norm(v))))

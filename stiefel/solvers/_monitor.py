@@ -24,8 +24,9 @@ class Monitor:
     Attributes:
         status: why each problem has ended, if it has.
         best: the lowest point.
-        flattest: the point of the last progress, in the value or in the gradient's norm.
-        record, advanced: the lowest value then, and the number of that iteration.
+        wanted: the automatic tolerance if rounding were no limit.
+        latest: the last point at which the value or the gradient's norm clearly fell.
+        lowest_then, advanced: the lowest value up to that point, and its iteration.
         lowest, least: the lowest value so far, and the least norm of the gradient.
         calibrated, reference: the iteration of the last calibration, and its gradient's norm.
     """
@@ -33,9 +34,10 @@ class Monitor:
     def __init__(self, model: Model, goal: Goal, watch: Watch, start: Point) -> None:
         self.model, self.goal, self.watch = model, goal, watch
         self.status: Any = Status.STALLED
-        self.best = self.flattest = start
-        self.lowest = self.record = start.fun
+        self.best = self.latest = start
+        self.lowest = self.lowest_then = start.fun
         self.least = self.reference = start.grad_norm
+        self.wanted = 0.0
         self.nit = self.advanced = self.calibrated = 0
         self._calibrate(start, start.finite)
         self._judge(start, True, _PATIENCE_AT_FLOOR)
@@ -60,7 +62,7 @@ class Monitor:
         self.goal.going = among
         if some(among):
             self._apply_limits()
-            self.flattest = lower.where(self.goal.going, self.flattest)
+            self.latest = lower.where(self.goal.going, self.latest)
         return some(self.goal.going)
 
     def _note_progress(self, point: Point, moved: Flags) -> None:
@@ -70,11 +72,11 @@ class Monitor:
         level = self.lowest + 4 * self.model.objective.eps * abs(self.lowest)
         better = (self.best.fun > level) | (point.grad_norm < self.best.grad_norm)
         self.best = point.where(moved & (point.fun <= level) & better, self.best)
-        fell = point.fun < self.record - self.model.noise
-        progress = moved & (fell | (point.grad_norm < 0.99 * self.flattest.grad_norm))
-        self.record = where(progress, self.lowest, self.record)
+        fell = point.fun < self.lowest_then - self.model.noise
+        progress = moved & (fell | (point.grad_norm < 0.99 * self.latest.grad_norm))
+        self.lowest_then = where(progress, self.lowest, self.lowest_then)
         self.advanced = where(progress, self.nit, self.advanced)
-        self.flattest = point.where(progress, self.flattest)
+        self.latest = point.where(progress, self.latest)
 
     def _judge(self, point: Point, moved: Flags, patience: int) -> None:
         """End problems at `point`, each for the first of these reasons that holds."""
@@ -82,7 +84,7 @@ class Monitor:
         self._end(self.watch(point, self.nit), Status.CALLBACK)
         self._end(moved & (no(point.finite) | model.escaped(point)), Status.NON_FINITE)
         self._end(moved & (point.grad_norm <= goal.gtol * goal.slack), Status.CONVERGED, point)
-        at_floor = self.flattest.grad_norm <= 100 * model.objective.eps * model.scale
+        at_floor = self.latest.grad_norm <= 100 * model.objective.eps * model.scale
         patience = where(at_floor, _PATIENCE_AT_FLOOR, patience) + self.nit // 5
         self._give_up(self.nit - self.advanced > patience, Status.STALLED)
         self._apply_limits()
@@ -97,11 +99,11 @@ class Monitor:
         if not some(among := among & goal.going):
             return
         stalled = among & (status == Status.STALLED) & goal.automatic
-        self._calibrate(self.flattest, stalled)
+        self._calibrate(self.latest, stalled)
         floor = larger(_TOLERANCE * model.curved, 100 * model.objective.eps * model.scale)
-        at_floor = stalled & (self.flattest.grad_norm <= floor)
+        at_floor = stalled & (self.latest.grad_norm <= floor)
         goal.gtol = where(at_floor, floor, goal.gtol)
-        self._end(at_floor, Status.CONVERGED, self.flattest)
+        self._end(at_floor, Status.CONVERGED, self.latest)
         self._end(among, status)
 
     def _end(self, among: Flags, status: Any, answer: Point | None = None) -> None:
@@ -120,6 +122,6 @@ class Monitor:
         if goal.automatic:
             # The scale follows the stiffest directions. Where they dwarf the objective itself, as
             # for the smallest eigenvalues of a stiffness matrix, go on as far as rounding allows.
-            goal.wanted = smaller(_TOLERANCE * model.curved, 1e-6 * model.steepness)
+            self.wanted = smaller(_TOLERANCE * model.curved, 1e-6 * model.steepness)
             rounding = 4 * model.objective.eps * model.scale
-            goal.gtol = where(among, larger(goal.wanted, rounding), goal.gtol)
+            goal.gtol = where(among, larger(self.wanted, rounding), goal.gtol)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._numerics.numbers import Flags, Number, finite, no, read, some
+from .._numerics.numbers import Number, finite, read, some
 from .._numerics.vectors import norm
 from ._space import Parts
 from ._unknowns import Function, Unknowns
@@ -85,7 +85,7 @@ class Objective:
             return partial(self.call, "hessp", x)
         return self.evaluate(_beside_zeros(x), graph=True)[2] if self.twice else None
 
-    def gradient_with_graph(self, x: Parts) -> tuple[Parts, Product]:
+    def gradient_with_graph(self, x: Parts) -> tuple[Parts, Callable[[Parts], Parts]]:
         """The Euclidean gradient, with a graph to all that `fun` uses, and the Hessian's product.
 
         That product never calls `fun`, so it holds after its variables have been rebound.
@@ -144,15 +144,10 @@ class Objective:
                 images = torch.autograd.grad(grads, leaves, v, retain_graph=True)
                 found = self.unknowns.values(images) if self.batch else images
                 # A second derivative may be NaN where the first is not, as eigh's is.
-                if all(math.isfinite(norm(h)) for h in found):
-                    return found
-                if not some(self._is_finite([*grads, *v]) & no(self._is_finite(found))):
-                    return found  # where only problems that have failed anyway have NaN
+                if self.batch or all(math.isfinite(norm(h)) for h in found):
+                    return found  # `Model.hessian` replaces a batch's NaN, problem by problem
         self.twice = False
         return None
-
-    def _is_finite(self, parts: Parts) -> Flags:
-        return finite(sum(norm(part.detach(), bool(self.batch)) for part in parts))
 
     def require_independence(self, near: Parts) -> None:
         """Raise if the value of one problem of a batch depends on another's point, `near`.

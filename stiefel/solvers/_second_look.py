@@ -43,16 +43,21 @@ class SecondLook:
     """
 
     def __init__(self, model: Model, goal: Goal) -> None:
-        self.model, self.goal, self.found_valley = model, goal, False
+        self.model, self.found_valley = model, False
+        self.goal = replace(goal, deadline=math.inf)  # a look that is cut short would find nothing
         self.curvature: Number = math.nan
         self.radius: Number = 0.0
 
-    def lower(self, point: Point, among: Flags) -> tuple[Point, Flags]:
-        """A lower point for some of these problems, and which ones they are."""
+    def lower(self, point: Point, among: Flags, wanted: Number) -> tuple[Point, Flags]:
+        """A lower point for some of these problems, and which ones they are.
+
+        Args:
+            wanted: the tolerance on the gradient if rounding were no limit.
+        """
         model, goal = self.model, self.goal
         self.curvature = where(among, math.nan, self.curvature)
         # Below the tolerance that was wanted, only parts in different units can hide anything.
-        in_doubt = among & goal.automatic & ((point.grad_norm > goal.wanted) | (len(point.x) > 1))
+        in_doubt = among & goal.automatic & ((point.grad_norm > wanted) | (len(point.x) > 1))
         if not (model.smooth and some(among if goal.escape_saddles else in_doubt)):
             return point, False
         point = replace(point, product=model.objective.exact_product(point.x))

@@ -69,7 +69,7 @@ class Space:
         one = like[0] if self.batched else like
         return gaussian(one, torch.Generator().manual_seed(seed)).expand_as(like)
 
-    def noise(self, like: Tensor, seed: int = 0) -> Tensor:
+    def jitter(self, like: Tensor, seed: int = 0) -> Tensor:
         """`gaussian`, with every number brought to about modulus one."""
         numbers = self.gaussian(like, seed)
         return 0.8 * numbers.sgn() + 0.25 * numbers
@@ -113,7 +113,7 @@ class Space:
         parts = zip(self.quick, x, self.split(v), strict=True)
         return [f.move(a, b, self.batched) for f, a, b in parts]
 
-    def reach(self, x: Parts, v: Tensor) -> float:
+    def longest_multiple(self, x: Parts, v: Tensor) -> float:
         """The multiple of `v` that moves a bounded part by its own norm, beside one that isn't.
 
         A retraction saturates beyond that, and the other part's size may be far larger.

@@ -140,6 +140,25 @@ def test_a_subclasss_gradient_vanishes_at_its_own_minimum(device):
     )
 
 
+def test_a_subclasss_methods_may_call_each_other_and_their_parents():
+    class ByGradient(Stiefel):
+        def tangent(self, x, v):
+            return super().gradient(x, v)
+
+    class Doubled(Stiefel):
+        def residual(self, x):
+            return super().residual(x / 2)
+
+        def exp(self, x, v):
+            return 2 * super().exp(x / 2, v / 2)
+
+    x, v = Stiefel().random(5, 2), torch.randn(5, 2)
+    torch.testing.assert_close(
+        ByGradient(metric="euclidean").tangent(x, v), Stiefel().tangent(x, v)
+    )
+    torch.testing.assert_close(Doubled().exp(2 * x, 0 * v), 2 * x)
+
+
 def test_random_points_come_from_a_subclasss_projection():
     class Upright(Stiefel):
         def project(self, x):

@@ -1,6 +1,8 @@
 """`batch_dims`, and gradients through the answer."""
 
 import itertools
+import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -133,6 +135,46 @@ def test_any_coupling_of_the_problems_is_refused(other, equal_starts):
     x0 = torch.eye(5, 2).repeat(3, 4, 1, 1) if equal_starts else Stiefel().random(3, 4, 5, 2)
     with pytest.raises(ValueError, match="another's"):
         minimize(lambda x: (x - other(x)).square().sum((-2, -1)), x0, batch_dims=2)
+
+
+def test_the_look_for_couplings_stays_in_the_domain():
+    p = torch.full((8,), 1 - 1e-6, **DOUBLE)
+    loss = partial(torch.nn.functional.binary_cross_entropy, target=p, reduction="none")
+    assert minimize(loss, p, Euclidean(), batch_dims=1).success.all()
+
+
+def test_a_nan_second_derivative_costs_the_other_problems_nothing():
+    d, x0 = torch.logspace(0, 10, 6, **DOUBLE), Sphere().random(3, 6, **DOUBLE)
+
+    def solve(last):  # 0^1.5 has a first derivative, and no second
+        shifts = torch.tensor([1, 1, last], **DOUBLE)
+
+        def fun(x):
+            return (d * x * x).sum(-1) + (0 * x[:, 0] + shifts) ** 1.5
+
+        return minimize(fun, x0, Sphere(), batch_dims=1, max_iter=40)
+
+    plain, upset = solve(1), solve(0)
+    assert torch.equal(upset.nit[:2], plain.nit[:2]) and upset.success[:2].all()
+    assert upset.fun[2] < 1e-3 * (d * x0[2] ** 2).sum()
+
+
+def test_the_deadline_makes_no_success_of_a_point_in_a_valley(monkeypatch):
+    """The time runs out while a kink holds up the others' second look."""
+    d, calls = torch.logspace(0, 16, 10, **DOUBLE), []
+    kinked = (torch.arange(40) == 0).double()
+
+    def fun(x):
+        calls.append(None)
+        return (1 - kinked) * (d * x * x).sum(-1) + kinked * (x - 0.1).abs().sum(-1)
+
+    x0 = Sphere().random(40, 10, **DOUBLE)
+    for limit in (60, 90, 120):
+        calls.clear()
+        monkeypatch.setattr(time, "perf_counter", lambda: float(len(calls)))
+        result = minimize(fun, x0, Sphere(), batch_dims=1, max_time=limit)
+        assert Status.MAX_TIME in list(result.status)
+        assert (result.fun[1:][result.success[1:]] < 1 + 1e-6).all()
 
 
 def test_a_users_numpy_warnings_are_not_silenced():

@@ -46,7 +46,7 @@ def search(
         return Status.STALLED
     reference = start.fun if reference is None else reference
     blur = BLUR * model.noise
-    longest = min(model.longest / length, model.space.reach(start.x, direction))
+    longest = min(model.longest / length, model.space.longest_multiple(start.x, direction))
     t = min(longest, 0.2 * model.size / length if t is None else t)
     low, high = Trial(0.0, start, slope), None
     failure = Status.STALLED

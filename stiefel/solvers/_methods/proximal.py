@@ -56,7 +56,7 @@ class PenalizedModel(Model):
         self.curved += self.pull
         self.steepness += self.pull
 
-    def measure(self, x: Parts, covector: Tensor) -> float:
+    def grad_norm(self, x: Parts, covector: Tensor) -> float:
         return norm(covector)  # the proximal map knows no other metric
 
     def aim(self, point: Point, t: float) -> tuple[Parts, Parts]:
