@@ -17,7 +17,7 @@ from ._mean import normalized
 
 def at_point(geometry: Geometry, name: str, x: Tensor, *vectors: Tensor) -> Tensor:
     """The geometry's method `name` on checked input, computed in at least single precision."""
-    method = getattr(geometry, name)
+    method, name = getattr(geometry, name), name.lstrip("_")
     _require_tensors(name, x, *vectors)
     if not geometry.unconstrained:
         geometry.check(x, "x")

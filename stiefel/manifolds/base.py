@@ -138,7 +138,10 @@ class BuiltIn(Manifold):
 
     @takes_arrays
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return at_point(geometry_of(self, inherited="gradient"), "gradient", x, egrad)
+        geometry = geometry_of(self)
+        # A subclass's own `gradient` that calls this one gets the parent's formula as it stands.
+        name = "_gradient" if "gradient" in geometry.overridden else "gradient"
+        return at_point(geometry, name, x, egrad)
 
     @takes_arrays
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:

@@ -149,6 +149,12 @@ def test_a_subclasss_methods_may_call_each_other_and_their_parents():
         def residual(self, x):
             return super().residual(x / 2)
 
+        def tangent(self, x, v):
+            raise AssertionError("its own gradient has no use for this")
+
+        def gradient(self, x, egrad):
+            return super().gradient(x / 2, egrad)
+
         def exp(self, x, v):
             return 2 * super().exp(x / 2, v / 2)
 
@@ -157,6 +163,7 @@ def test_a_subclasss_methods_may_call_each_other_and_their_parents():
         ByGradient(metric="euclidean").tangent(x, v), Stiefel().tangent(x, v)
     )
     torch.testing.assert_close(Doubled().exp(2 * x, 0 * v), 2 * x)
+    torch.testing.assert_close(Doubled().gradient(2 * x, v), Stiefel().gradient(x, v))
 
 
 def test_random_points_come_from_a_subclasss_projection():
