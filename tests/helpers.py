@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from stiefel import Manifold
-from stiefel.optim._step import transaction
+from stiefel.optim._step import guard
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 
@@ -63,12 +63,10 @@ def point(shape, dtype=torch.float64, device="cpu"):
 @contextmanager
 def stable_form():
     """Every step takes the form that a long one falls back to, which projects the momentum."""
-    propose = transaction.propose
+    propose = guard.propose
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            transaction, "propose", lambda plan, on: propose(plan._replace(careful=True), on)
-        )
-        patch.setattr(transaction, "_settle", lambda *_: True)
+        patch.setattr(guard, "propose", lambda plan, on: propose(plan._replace(careful=True), on))
+        patch.setattr(guard, "_accepted", lambda proposal, _: proposal)
         yield
 
 

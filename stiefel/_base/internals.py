@@ -26,23 +26,26 @@ is_zero_tensor = Tensor._is_zerotensor  # autograd's zeros that have no memory
 version = attrgetter("_version")  # counts the writes to a tensor, other than through `.data`
 own_parameters = attrgetter("_parameters")  # the live dict of a module's own parameters
 
-foreach_add = torch._foreach_add
-foreach_add_ = torch._foreach_add_
-foreach_addcdiv_ = torch._foreach_addcdiv_
-foreach_addcmul_ = torch._foreach_addcmul_
-foreach_div = torch._foreach_div
-foreach_div_ = torch._foreach_div_
-foreach_lerp_ = torch._foreach_lerp_
-foreach_maximum_ = torch._foreach_maximum_
-foreach_mul = torch._foreach_mul
-foreach_mul_ = torch._foreach_mul_
-foreach_norm = torch._foreach_norm
-foreach_sqrt = torch._foreach_sqrt
-foreach_sub = torch._foreach_sub
-
 fused_adamw_: Any = torch._fused_adamw_
-
 next_node_number = torch.autograd._get_sequence_nr
+
+
+class foreach:
+    """Operations on each tensor of a list, in one call."""
+
+    add = staticmethod(torch._foreach_add)
+    add_ = staticmethod(torch._foreach_add_)
+    addcdiv_ = staticmethod(torch._foreach_addcdiv_)
+    addcmul_ = staticmethod(torch._foreach_addcmul_)
+    div = staticmethod(torch._foreach_div)
+    div_ = staticmethod(torch._foreach_div_)
+    lerp_ = staticmethod(torch._foreach_lerp_)
+    maximum_ = staticmethod(torch._foreach_maximum_)
+    mul = staticmethod(torch._foreach_mul)
+    mul_ = staticmethod(torch._foreach_mul_)
+    norm = staticmethod(torch._foreach_norm)
+    sqrt = staticmethod(torch._foreach_sqrt)
+    sub = staticmethod(torch._foreach_sub)
 
 
 def copy_all_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:

@@ -9,7 +9,7 @@ from types import ModuleType
 MOVED = {
     "stiefel._layout": {"Constraint": "stiefel.constraints._layout"},
     "stiefel.constraints": {
-        "Members": "stiefel.constraints._record",
+        "Members": "stiefel.constraints._groups",
         "_PickleAlarm": "stiefel.constraints._record",
         "_warn_if_off": "stiefel.constraints._record",
     },

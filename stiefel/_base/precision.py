@@ -1,7 +1,7 @@
 """The precision that the geometry is computed in."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +32,11 @@ def widen(x: Tensor) -> Tensor:
 def double(x: Tensor) -> Tensor:
     """`x` in double precision, on the devices that have it."""
     return x.to(torch.promote_types(x.dtype, torch.float64)) if has_double(x) else x
+
+
+def no_inference() -> AbstractContextManager[Any]:
+    """A context that suspends inference mode, whose tensors could not be updated outside it."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def is_lowered() -> bool:
@@ -72,6 +77,7 @@ class full_precision:
 
 
 def _raise_precision(restore: ExitStack) -> None:
+    """Switch TF32 and bfloat16 products off, and note in `restore` how to undo that."""
     for backend in _BACKENDS:
         value, backend.fp32_precision = backend.fp32_precision, "none"
         inherited = backend.fp32_precision == value  # and so it must stay

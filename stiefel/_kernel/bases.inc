@@ -14,7 +14,7 @@ class Bases {
   V* const room;
 
   Bases(const Basis& job, int thread)
-      : n(job.rows), p(job.columns), room((V*)((job.setting.scratch + 63) / 64 * 64) + thread * vectors(job)) {}
+      : n(job.rows), p(job.columns), room((V*)((job.setting.room + 63) / 64 * 64) + thread * vectors(job)) {}
 
  public:
   static long vectors(const Basis& job) { return (2L * job.rows + 3 * job.columns) * ((job.columns + W - 1) / W); }

@@ -1,4 +1,4 @@
-// Products of large real matrices in torch's own memory, for `blocked.py`. native.cpp includes this
+// Products of large real matrices in torch's own memory, for `products.py`. native.cpp includes this
 // after matrix.inc, once for each instruction set.
 //
 // Each thread takes a rectangle of C. It packs DEPTH terms at a time: a strip of B, of which one
@@ -31,7 +31,7 @@ class Blocked {
     // Whole matrices are dealt out while there is one for every thread, and the rest are shared.
     const long whole = job.count / threads * threads;
     in_parallel(threads, [&](int part) {
-      T* const room = (T*)job.setting.room(part);
+      T* const room = (T*)job.setting.room_of(part);
       for (long index = part; index < whole; index += threads) {
         Blocked(job, index).share(0, 1, room);
         if (job.symmetry) Blocked(job, index).mirror(0, 1);
@@ -48,7 +48,7 @@ class Blocked {
   static void resolve(const Setting& setting, long count, int p, T* stack, const T* sizes) {
     const int threads = count > 1 ? setting.threads : 1;
     in_parallel(threads, [&](int part) {
-      const Matrix<T, false, 0> n = {(V*)setting.room(part), p, p, 0}, spare = {n.row(p), p, p, 0};
+      const Matrix<T, false, 0> n = {(V*)setting.room_of(part), p, p, 0}, spare = {n.row(p), p, p, 0};
       for (long index = part; index < count; index += threads) {
         T* const outside = stack + index * p * p;
         n.clear();

@@ -47,14 +47,14 @@ def describe() -> str:
 
 
 def serves(x: Tensor, others: Iterable[Tensor] = ()) -> bool:
-    """Whether there is a kernel, and these tensors of one device are memory that it can read."""
+    """Whether there is a kernel, and these tensors, all on one device, are in CPU memory."""
     # Subclasses and dispatch modes, such as fake tensors, stand for memory that isn't there.
     plain = module is not None and x.is_cpu and {type(x), *map(type, others)} <= _PLAIN
     return plain and not is_intercepted()
 
 
 def reads(x: Tensor) -> bool:
-    """`serves`, for the parts of the kernel that have only real numbers."""
+    """Whether the kernel `serves` this tensor, and it is float32 or float64."""
     return x.dtype in (torch.float32, torch.float64) and serves(x)
 
 

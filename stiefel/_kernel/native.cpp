@@ -33,11 +33,10 @@ struct Numbers {
 };
 
 struct Job {
-  int level, threads, states, rows, columns, spectral;
-  bool single, complex;
+  int level, single, complex, threads, states, rows, columns, spectral;
   long tensors, each;    // the number of parameters, and of matrices in each
   const char* pointers;  // to each parameter's x, then to each one's states, then to each one's g
-  uintptr_t scratch, room;
+  unsigned long long results, room;
   Numbers numbers;
 
   uintptr_t pointer(int operand, long tensor) const {
@@ -51,9 +50,9 @@ constexpr size_t PACKING_BYTES = 1200 << 10;  // a thread's room for the operand
 
 struct Setting {
   int level, single, threads;
-  unsigned long long scratch;
+  unsigned long long room;  // memory for the length of one call
 
-  uintptr_t room(int thread) const { return (scratch + 63) / 64 * 64 + thread * PACKING_BYTES; }
+  uintptr_t room_of(int thread) const { return (room + 63) / 64 * 64 + thread * PACKING_BYTES; }
 };
 
 // A stack of matrices, with strides in entries. `down` or `across` is 1.
@@ -102,11 +101,11 @@ struct Ring {
   unsigned long long vectors[4];
 };
 
-enum class Task { measure_scratch, measure_room, propose, commit };
+enum class Task { measure_results, measure_room, propose, commit };
 
 INLINE int lesser(int a, int b) { return a < b ? a : b; }
 
-// torch has loaded an OpenMP runtime, and its idle threads gain. A second pool would fight them for
+// torch has loaded an OpenMP runtime, and its idle threads spin. A second pool would fight them for
 // the cores, so the kernel borrows that runtime, and runs on one thread if there is none.
 struct {
   void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
@@ -211,21 +210,17 @@ template <Task task>
 PyObject* call(PyObject*, PyObject* arguments) {
   Job job = {};
   Numbers& c = job.numbers;
-  int dtype;
   Py_ssize_t bytes = 0;
-  unsigned long long scratch = 0, room = 0;
-  constexpr bool measures = task == Task::measure_scratch || task == Task::measure_room;
-  if (!PyArg_ParseTuple(arguments, "(iiiilliipp)|y#KK(dddddddpdd)", &job.level, &dtype, &job.threads,
-                        &job.states, &job.tensors, &job.each, &job.rows, &job.columns, &job.spectral,
-                        &c.nesterov, &job.pointers, &bytes, &scratch, &room, &c.size, &c.keep, &c.add,
-                        &c.beta2, &c.root_bias, &c.eps, &c.gain, &c.maximize, &c.exact, &c.mendable))
+  constexpr bool measures = task == Task::measure_results || task == Task::measure_room;
+  if (!PyArg_ParseTuple(arguments, "(ippiilliipp)|y#KK(dddddddpdd)", &job.level, &job.single, &job.complex,
+                        &job.threads, &job.states, &job.tensors, &job.each, &job.rows, &job.columns,
+                        &job.spectral, &c.nesterov, &job.pointers, &bytes, &job.results, &job.room,
+                        &c.size, &c.keep, &c.add, &c.beta2, &c.root_bias, &c.eps, &c.gain, &c.maximize,
+                        &c.exact, &c.mendable))
     return nullptr;
   if (job.level < 0 || job.level >= levels() || job.tensors < 1 || job.each < 1 || job.rows < 1 ||
       job.columns < 1 || (!measures && bytes != 8 * job.tensors * (job.states + 2)))
     return PyErr_Format(PyExc_ValueError, "the kernel was given an inconsistent layout");
-  job.single = dtype % 2 == 0;
-  job.complex = dtype >= 2;
-  job.scratch = scratch, job.room = room;
   if (!openmp.parallel) job.threads = 1;
   size_t result;
   Py_BEGIN_ALLOW_THREADS
@@ -246,7 +241,7 @@ PyObject* multiply(PyObject*, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "(ipi)(llll)(Klll)(Klll)(Klll)dKdiK", &s.level, &s.single, &s.threads,
                         &m.count, &m.rows, &m.columns, &m.depth, &m.c.data, &m.c.next, &m.c.down,
                         &m.c.across, &m.a.data, &m.a.next, &m.a.down, &m.a.across, &m.b.data, &m.b.next,
-                        &m.b.down, &m.b.across, &m.alpha, &m.start, &m.beta, &m.symmetry, &s.scratch))
+                        &m.b.down, &m.b.across, &m.alpha, &m.start, &m.beta, &m.symmetry, &s.room))
     return nullptr;
   if (!validate(s) || m.c.across != 1 || m.depth < 1 || (m.symmetry && m.rows != m.columns))
     return PyErr_Format(PyExc_ValueError, "the kernel was given an inconsistent product");
@@ -262,7 +257,7 @@ PyObject* resolve(PyObject*, PyObject* arguments) {
   int p;
   unsigned long long stack, sizes;
   if (!PyArg_ParseTuple(arguments, "(ipi)liKKK", &s.level, &s.single, &s.threads, &count, &p, &stack,
-                        &sizes, &s.scratch))
+                        &sizes, &s.room))
     return nullptr;
   if (!validate(s) || p < 1 || 2 * sizeof(double) * p * (p + 16) > PACKING_BYTES)
     return PyErr_Format(PyExc_ValueError, "the kernel was given an inconsistent system");
@@ -275,7 +270,7 @@ PyObject* resolve(PyObject*, PyObject* arguments) {
 PyObject* on_bases(PyObject*, PyObject* arguments) {
   Basis job = {};
   Setting& s = job.setting;
-  if (!PyArg_ParseTuple(arguments, "ipiKiiilKKK|K", &s.level, &s.single, &s.threads, &s.scratch, &job.rows,
+  if (!PyArg_ParseTuple(arguments, "ipiKiiilKKK|K", &s.level, &s.single, &s.threads, &s.room, &job.rows,
                         &job.columns, &job.task, &job.count, &job.x, &job.v, &job.out, &job.each))
     return nullptr;
   if (!validate(s) || job.columns < 1 || job.rows < job.columns || job.task < 0 || job.task > Basis::residual)
@@ -325,7 +320,7 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyObject* has_threads(PyObject*, PyObject*) { return PyBool_FromLong(openmp.parallel != nullptr); }
 
 PyMethodDef methods[] = {
-    {"scratch_bytes", call<Task::measure_scratch>, METH_VARARGS, nullptr},
+    {"results_bytes", call<Task::measure_results>, METH_VARARGS, nullptr},
     {"room_bytes", call<Task::measure_room>, METH_VARARGS, nullptr},
     {"propose", call<Task::propose>, METH_VARARGS, nullptr},
     {"commit", call<Task::commit>, METH_VARARGS, nullptr},

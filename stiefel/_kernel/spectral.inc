@@ -1,5 +1,5 @@
-// Muon's direction for real matrices, as `_spectral.py` has it. native.cpp includes this after
-// matrix.inc, once for each instruction set.
+// Muon's direction for real matrices, as `_maps/spectral.py` has it. native.cpp includes this
+// after matrix.inc, once for each instruction set.
 
 template <class T, bool LANES>
 struct Spectral {

@@ -45,11 +45,11 @@ def turning(
     n = a
     if k is not None:
         n = products.add_gram(a, k, h) if square is None else add_scaled(a, square, h)
-    if products.factorizes and _is_too_long(n, h):
+    if not products.few_calls and _is_too_long(n, h):
         return lambda u: u * torch.nan
     rows, p = x.shape[-2:]
     # On the CPU, elimination by products is faster than LAPACK for a large N.
-    eliminates = p > _BLOCK and x.is_cpu and products.factorizes and not n.requires_grad
+    eliminates = p > _BLOCK and x.is_cpu and not (products.few_calls or n.requires_grad)
     if not eliminates or x.shape[:-2] != n.shape[:-2]:
         return partial(products.product, b=products.resolve(n, h))
     turn = _elimination(n, h, products)
@@ -60,7 +60,10 @@ def turning(
 
 
 def _is_too_long(n: Tensor, h: float | Tensor) -> bool:
-    """Errors grow as ε(hN)², and may leave no defect: they can even end in a reflection."""
+    """Whether hN is too large to resolve. Only the CPU is asked.
+
+    Errors grow as ε(hN)², and may leave no defect: they can even end in a reflection.
+    """
     if not (n.is_cpu and n.numel() and has_values(n)):
         return False
     if isinstance(h, Tensor):

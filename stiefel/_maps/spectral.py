@@ -21,7 +21,7 @@ _SHIFT = 5e-7  # of KᴴK's norm: above single precision's rounding, so that a l
 _LEAST_SHIFT = 1e-12  # for a K of zero, beside an Ω of about 1
 
 
-def spectral(
+def orthogonalize(
     g: Tensor, a: Tensor, k: Tensor | None, products: Products = TORCH, careful: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """msign(MXᴴ − XMᴴ)·X for M = XA/2 + K, as its own A and K. A square X has no K.
@@ -36,7 +36,7 @@ def spectral(
     if k is None:
         return skew_sign(a / unit, products), None
     a, k = a / unit, k / unit
-    if not products.factorizes:
+    if products.few_calls:
         return _without_factors(a, k, products)
     r = _root(exact_gram(k) if careful else products.gram(k)).to(k.dtype)
     rows = [a, -r.mH], [r, torch.zeros_like(r)]
@@ -80,7 +80,7 @@ def matrix_sign(a: Tensor) -> Tensor:
 
 @off_mps
 def _root(gram: Tensor) -> Tensor:
-    """The R with RᴴR just above KᴴK."""
+    """The Cholesky factor R of KᴴK plus a small multiple of I, or NaN if there is none."""
     shift = (_SHIFT * torch.linalg.matrix_norm(gram, keepdim=True)).clamp_min(_LEAST_SHIFT)
     gram = gram + shift * torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
     r, failed = torch.linalg.cholesky_ex(gram, upper=True)
@@ -88,7 +88,7 @@ def _root(gram: Tensor) -> Tensor:
 
 
 def _without_factors(a: Tensor, k: Tensor, products: Products) -> tuple[Tensor, Tensor]:
-    """The same steps in the basis [X, K], where the skew matrix is S = [[A, −KᴴK], [I, 0]].
+    """`orthogonalize` in the basis [X, K], where the skew matrix is S = [[A, −KᴴK], [I, 0]].
 
     SᴴS becomes −S², and the square of its Frobenius norm the trace of S⁴.
     """

@@ -94,7 +94,7 @@ def is_wide(x: Tensor) -> bool:
 
 
 def in_row_blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
-    """The same rows of each, so that on the CPU temporaries are small and stay in the cache."""
+    """The tensors cut into blocks of the same rows, so that CPU temporaries stay in the cache."""
     first = tensors[0]
     n, p = first.shape[-2:]
     if is_accelerated(first) or n < 256 or first.numel() <= 1 << 16 or is_intercepted():
@@ -104,17 +104,17 @@ def in_row_blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
 
 
 def overlap(a: Tensor, b: Tensor) -> Tensor:
-    """AᴴB, or its mirror image BAᴴ for wide matrices."""
+    """AᴴB, or BAᴴ for wide matrices."""
     return b @ a.mH if is_wide(a) else a.mH @ b
 
 
 def mix(a: Tensor, small: Tensor) -> Tensor:
-    """A·small, or its mirror image."""
+    """A·small, or small·A for a wide A."""
     return small @ a if is_wide(a) else a @ small
 
 
 def add_mix(c: Tensor, a: Tensor, small: Tensor, alpha: float) -> Tensor:
-    """C + alpha·A·small, or its mirror image."""
+    """C + alpha·`mix(a, small)`."""
     return add_product(c, small, a, alpha) if is_wide(a) else add_product(c, a, small, alpha)
 
 
@@ -200,7 +200,7 @@ def _in_runs(a: Tensor, b: Tensor, run: int) -> Tensor:
 
 
 def rough_defect(x: Tensor, plain_gram: Tensor) -> Tensor:
-    """`defect` in place of a plain XᴴX: enough to tell whether X needs a repair, not to make it.
+    """XᴴX − I, over the given XᴴX: exact enough to tell whether X needs a repair, not to make it.
 
     The diagonal, where every term has one sign, comes from torch's pairwise sum.
     """

@@ -7,7 +7,7 @@ from .linalg import add_product, add_product_, add_scaled, gram, inverse, shift_
 
 
 class Products:
-    factorizes = True  # or does everything by plain products, in as few calls as it can
+    few_calls = False  # whether to factorize nothing, and to do more arithmetic for fewer calls
 
     def product(
         self,
@@ -35,13 +35,13 @@ class Products:
 
     def add_gram(self, a: Tensor, k: Tensor, h: float | Tensor) -> Tensor:
         """A + hKᴴK."""
-        if self.factorizes or isinstance(h, Tensor):
+        if not self.few_calls or isinstance(h, Tensor):
             return add_scaled(a, self.gram(k), h)
         return add_product(a, k.mH, k, h)
 
     def gram(self, x: Tensor) -> Tensor:
         """XᴴX."""
-        return gram(x) if self.factorizes else x.mH @ x
+        return x.mH @ x if self.few_calls else gram(x)
 
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
         """N(I + hN)⁻¹."""

@@ -15,13 +15,13 @@ _NEGLIGIBLE = {torch.float32: 1e-5, torch.float64: 1e-13}
 
 
 class Series(Products):
-    """Enough factors for a turn of about 0.3 radians, or with `long` of about 1.2.
+    """The series with enough factors for a turn of about 0.3 radians, or with `long` of about 1.2.
 
     Attributes:
         tail: after `resolve`, the norm of the last power, whose square bounds the error.
     """
 
-    factorizes = False
+    few_calls = True
     tail: Tensor
 
     def __init__(self, dtype: torch.dtype, long: bool = False) -> None:
@@ -40,12 +40,12 @@ class Series(Products):
 
 
 class Division(Products):
-    """The same factors in one call each, for a step that is known to turn by at most 1.3 radians.
+    """The series in one call a factor, for a step that is known to turn by at most 1.3 radians.
 
-    Each multiplies both N and I + hN, and takes the second nearer to I (Goldschmidt's division).
+    A factor multiplies both N and I + hN, and takes the second nearer to I (Goldschmidt's method).
     """
 
-    factorizes = False
+    few_calls = True
 
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
         p = n.shape[-1]

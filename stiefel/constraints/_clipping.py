@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.precision import full_precision, widen
-from ..sparse._entries import stored_values
-from ._layout import Constraint, is_sharded
+from ..sparse._entries import canonical, stored_values
+from ._layout import Constraint, is_sharded, local
 from ._record import constrained, parameters_of, require_module
 
 
@@ -30,9 +30,7 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
         g = widen(param.grad)
         if not constraint.geometry.unconstrained:
             g = _tangent_part(g, param, constraint)
-        if g.layout != torch.strided:
-            g = (g.coalesce() if g.is_sparse else g).values()
-        norm: Any = torch.linalg.vector_norm(g)
+        norm: Any = torch.linalg.vector_norm(stored_values(canonical(g)))
         norms.append(norm.full_tensor() if is_sharded(norm) else norm)
         params.append(param)
     if not params:
@@ -44,7 +42,7 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
         grad: Any = param.grad
         if grad.layout != torch.strided:  # sparse gradients may share their values
             grad = param.grad = grad.clone()
-        (grad.to_local() if is_sharded(grad) else stored_values(grad)).mul_(scale.to(grad.device))
+        stored_values(local(grad)).mul_(scale.to(grad.device))
     return total
 
 

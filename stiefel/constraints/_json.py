@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from .. import manifolds
 from ..manifolds import GeneralizedStiefel, Manifold, SparseSupport
-from . import _record
+from ._constrain import impose
 from ._layout import Constraint
+from ._record import recorded, require_module
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -24,8 +25,8 @@ _TENSOR_OPTIONS = {GeneralizedStiefel: "B", SparseSupport: "mask"}
 
 def get_constraints(module: nn.Module) -> dict[str, Any]:
     """What `constrain` has recorded on the module, as plain JSON data for `set_constraints`."""
-    _record.require_module(module, "get_constraints")
-    entries = {name: _describe(c) for name, _, c in _record.constrained(module)}
+    require_module(module, "get_constraints")
+    entries = {name: _describe(c) for name, c in recorded(module).items()}
     return json.loads(json.dumps({"format": FORMAT, "constraints": entries}))
 
 
@@ -38,9 +39,9 @@ def set_constraints(module: _Module, spec: dict[str, Any]) -> _Module:
     Returns:
         `module` itself.
     """
-    _record.require_module(module, "set_constraints")
+    require_module(module, "set_constraints")
     wanted = {name: _build(name, entry) for name, entry in entries_of(spec).items()}
-    _record.apply(module, wanted, expected_on=True)
+    impose(module, wanted, expected_on=True)
     return module
 
 

@@ -41,7 +41,7 @@ class Constraint(NamedTuple):
                     f"{name} has {rows} rows, which don't split into blocks={self.blocks}: "
                     "choose a divisor of the rows"
                 )
-            param = self.matrices(torch.empty(param.shape, dtype=param.dtype, device="meta"))
+            param = self.meta_matrices(param)
         self.geometry.check(param, name)
 
     def matrices(self, t: Tensor) -> Tensor:
@@ -51,6 +51,10 @@ class Constraint(NamedTuple):
         if self.blocks > 1:
             t = t.to_dense().unflatten(-2, (self.blocks, -1))
         return t
+
+    def meta_matrices(self, t: Tensor) -> Tensor:
+        """A tensor with the shape and dtype of `matrices(t)`, and no values."""
+        return self.matrices(torch.empty(t.shape, dtype=t.dtype, device="meta"))
 
     def load(self, t: Any) -> Tensor:
         """The matrices of a stored tensor. Shards are gathered unless they can step alone."""
@@ -73,6 +77,11 @@ def shard_like(whole: Tensor, like: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def local(t: Any) -> Tensor:
+    """This rank's shard of `t`, or all of it if it is not sharded."""
+    return t.to_local() if is_sharded(t) else t
 
 
 def is_sharded(t: Tensor) -> bool:

@@ -5,9 +5,11 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from ..constraints import _record
+from ..constraints import project_, residuals
 from ..constraints._clipping import keep_tangent_grads_
+from ..constraints._constrain import impose
 from ..constraints._json import get_constraints, set_constraints
+from ..constraints._record import constrained, recorded
 from ..optim import enforce
 
 try:
@@ -36,13 +38,13 @@ class StiefelCallback(Callback):
         self._trainer.callbacks.sort(key=lambda callback: callback is not self)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        params = {param for _, param, _ in _record.constrained(pl_module)}
+        params = {param for _, param, _ in constrained(pl_module)}
         if not params:
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
                 "or stiefel.set_constraints(module, checkpoint['stiefel_constraints'])"
             )
-        _record.mend_(pl_module)
+        impose(pl_module, recorded(pl_module), expected_on=True)
         for optimizer in trainer.optimizers:
             if any(p in params for group in optimizer.param_groups for p in group["params"]):
                 enforce(optimizer, pl_module)
@@ -74,10 +76,10 @@ class StiefelCallback(Callback):
         self._project_averages()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _record.project_(pl_module)  # for any other callback that has averaged
+        project_(pl_module)  # for any other callback that has averaged
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing to save, but this is the first that a callback hears of a checkpoint."""
+        """Save nothing, but project the averages: no hook comes earlier in a checkpoint."""
         self._project_averages()
         return {}
 
@@ -89,16 +91,15 @@ class StiefelCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if _KEY in checkpoint and not _record.constrained(pl_module):
+        if _KEY in checkpoint and not constrained(pl_module):
             set_constraints(pl_module, checkpoint[_KEY])
 
     def _log(self, pl_module: LightningModule, name: str) -> None:
-        pl_module.log(name, max(_record.residuals(pl_module).values()), reduce_fx="max")
+        pl_module.log(name, max(residuals(pl_module).values()), reduce_fx="max")
 
     def _project_averages(self) -> None:
         for callback in self._trainer.callbacks if self._trainer else ():
             average = getattr(callback, "_average_model", None)
             average = average.module if isinstance(average, AveragedModel) else average
             if isinstance(average, nn.Module):
-                own = _record.constrained(self._trainer.lightning_module)
-                _record.apply(average, {name: constraint for name, _, constraint in own})
+                impose(average, recorded(self._trainer.lightning_module))

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..constraints import _record
+from ..constraints import residuals
 from ..constraints._clipping import clip_grad_norm_
+from ..constraints._constrain import impose
 from ..constraints._json import FORMAT, entries_of, get_constraints, set_constraints
+from ..constraints._record import constrained, recorded, require_module
 from ..optim import enforce
 
 try:
@@ -40,7 +42,7 @@ def keep_constraints(model: _Module, folder: _Source = None) -> _Module:
     Returns:
         `model` itself.
     """
-    _record.require_module(model, "integrations.transformers.keep_constraints")
+    require_module(model, "integrations.transformers.keep_constraints")
     # Once the model is in our care, its own record is newer than its config.
     kept = getattr(vars(model).get("save_pretrained"), "func", None) is _save
     if folder is not None:
@@ -72,16 +74,17 @@ class StiefelCallback(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         self._give_back_clipping(args)  # after a step that raised
         model = found["model"]
-        has_any = bool(_record.constrained(model))
+        has_any = bool(constrained(model))
         keep_constraints(model, None if has_any else self._folder or _checkpoint(args, state))
-        if not _record.constrained(model):
+        if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
                 "or for an adapter that was saved with constraints, StiefelCallback(folder)"
             )
-        _record.mend_(model)
+        impose(model, recorded(model), expected_on=True)
         enforce(found["optimizer"], model)
         # Loggers see only what earlier callbacks have added, and the trainer puts its own first.
+        # A callback is given neither the trainer nor its list, so only the caller's frame has it.
         handler = sys._getframe(1).f_locals.get("self")
         if isinstance(handler, CallbackHandler):
             handler.callbacks.sort(key=lambda callback: callback is not self)
@@ -101,7 +104,7 @@ class StiefelCallback(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         logs = found["logs"]
         if "loss" in logs or "train_loss" in logs:
-            largest = max(_record.residuals(found["model"]).values(), default=0.0)
+            largest = max(residuals(found["model"]).values(), default=0.0)
             logs["stiefel/residual"] = state.log_history[-1]["stiefel/residual"] = largest
 
     def _give_back_clipping(self, args: Any) -> None:
@@ -116,7 +119,7 @@ def _is_whole(model: nn.Module) -> bool:
 
 
 def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `save_pretrained`. Pickled models name this function."""
+    """`save_pretrained`, which saves the constraints too. Pickled models name this function."""
     spec, whole = get_constraints(model), _is_whole(model)
     if whole:
         setattr(model.config, _KEY, spec)
@@ -149,9 +152,9 @@ def _read(folder: Path) -> Any:
 
 
 def _restore(model: nn.Module, spec: Any) -> None:
-    """The model may have been loaded with another head than it was saved with, or with none."""
+    """Set the saved constraints, on a model that may have been loaded with another head or none."""
     params = dict(model.named_parameters(remove_duplicate=False))
-    own = {param for _, param, _ in _record.constrained(model)}
+    own = {param for _, param, _ in constrained(model)}
     prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
     for name, entry in entries_of(spec).items():
         known = [n for n in (name, prefix + name, name.removeprefix(prefix)) if n in params]

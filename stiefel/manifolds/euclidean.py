@@ -7,11 +7,18 @@ from torch import Tensor
 
 from .._numerics.vectors import Linear
 from ._geometry import Geometry, unless_overridden
-from .base import BuiltIn
+from .base import BuiltIn, Manifold
+
+_IN_A_STEP = frozenset({"gradient", "tangent", "retract", "transport", "residual"})
 
 
 class EuclideanGeometry(Geometry):
     linear = unconstrained = True
+
+    def __init__(self, manifold: Manifold, overridden: frozenset[str] = frozenset()) -> None:
+        super().__init__(manifold, overridden)
+        if not overridden.isdisjoint(_IN_A_STEP):
+            self.unconstrained = False
 
     def _project(self, x: Tensor) -> Tensor:
         return x.clone()

@@ -40,6 +40,8 @@ class SupportGeometry(EuclideanGeometry):
             )
 
     def tolerance(self, dtype: torch.dtype) -> float:
+        if "residual" in self.overridden:
+            return super().tolerance(dtype)
         return 0.0  # rounding never turns a zero into anything else
 
     def mask(self, x: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ class SupportGeometry(EuclideanGeometry):
 
     def coordinates(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         if self.manifold.mask is not None:
-            return x, self.tangent(x, grad)
+            return x, self._tangent(x, grad)
         if x.layout == torch.sparse_coo and not x.is_coalesced():
             x.copy_(x.coalesce())
         # Detached twice, since torch can't take a further view of a view of a CSR tensor.

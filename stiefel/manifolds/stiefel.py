@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._maps.polar import nearest
 from .._maps.retractions import RETRACTIONS
-from .._maps.spectral import spectral
+from .._maps.spectral import orthogonalize
 from .._numerics import linalg
 from .._numerics.linalg import add_mix, add_product, on_tall, overlap
 from .._numerics.numbers import Flags, Number, hypot, some
@@ -105,7 +105,7 @@ class StiefelGeometry(OrthonormalGeometry):
     def _spectral(self, x: Tensor, v: Tensor) -> Tensor:
         b = x.mH @ v
         k = add_product(v, x, b, -1) if x.shape[-2] > x.shape[-1] else None
-        a, k = spectral(v, (b - b.mH) / self.skew_gain, k, careful=True)
+        a, k = orthogonalize(v, (b - b.mH) / self.skew_gain, k, careful=True)
         return x @ a if k is None else add_product(k, x, a)
 
     @cached_property

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.internals import has_values
+from ..constraints import constrain, project_
 from ..constraints._layout import is_sharded
-from ..constraints._record import constrain, project_
 from ..manifolds import Stiefel
 
 

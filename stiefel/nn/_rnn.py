@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from .._base.precision import full_precision
-from ..constraints._record import constrain, project_
+from ..constraints import constrain, project_
 from ._orthogonal import draw_
 
 

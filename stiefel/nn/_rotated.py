@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from .._base.names import matching
 from .._base.precision import full_precision, working
-from ..constraints._record import constrain, constrained, require_module
+from ..constraints import constrain
+from ..constraints._record import constrained, require_module
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Side = Literal["input", "output", "both"]

@@ -6,19 +6,23 @@ ordinary code then runs on the compiler's stand-ins, and Inductor gets its opera
 
 from contextlib import nullcontext
 from functools import cache
+from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from .._base.internals import DispatchMode
-from .._base.precision import full_precision, is_lowered
+from .._base.internals import DispatchMode, mark_static
+from .._base.precision import full_precision, is_lowered, no_inference
+from ..constraints._layout import is_sharded
 from ..manifolds.sphere import SphereGeometry
 from ..manifolds.stiefel import StiefelGeometry
-from ._groups import Settings
+from ._groups import Group, Settings, params_of
 from ._step import transaction
-from ._step.batch import Batch, sort_into_batches
+from ._step.batch import Batch
+from ._step.overlap import require_separate
+from ._stepper import Stepper
 
 _optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _NO_SETTINGS = ("params", "param_names", "manifold", "constraints")
@@ -37,7 +41,7 @@ def step(optimizer: Any, given: Any) -> bool:
         return False
     own = optimizer.__dict__
     groups = own["param_groups"]
-    params = [p for group in groups for p in group["params"]]
+    params = params_of(groups)
     grads = [p.grad for p in params] if given is None else given
     grads = [grads] if isinstance(grads, Tensor) else grads
     if not isinstance(grads, (list, tuple)) or len(grads) != len(params):
@@ -50,27 +54,46 @@ def step(optimizer: Any, given: Any) -> bool:
         return False
     settings = [{k: v for k, v in group.items() if k not in _NO_SETTINGS} for group in groups]
     states = [dict(own["state"][p]) if p in own["state"] else {} for p in params]
-    tallies = [own["_tallies"].get(p) for p in params]
+    tallies = [own["_stepper"].tallies.get(p) for p in params]
     with torch.no_grad():
         _traced(id(optimizer), settings, params, list(grads), states, tallies)
     return True
 
 
-def takes(batch: Batch) -> bool:
-    """Other manifolds may hold tensors, which the compiler has no stand-ins for."""
-    geometry = batch.geometry
-    plain = isinstance(geometry, StiefelGeometry | SphereGeometry) and not geometry.overridden
-    return geometry.unconstrained or (plain and not batch.params[0].is_complex())  # for Inductor
-
-
 def _is_capturable(key: int) -> bool:
-    """Runs while compiling, unseen by Dynamo."""
+    """Whether all of an optimizer's groups are. This runs while compiling, unseen by Dynamo."""
     return key in _optimizers and all(g["capturable"] for g in _optimizers[key].param_groups)
 
 
 def _is_ready(key: int, stepping: tuple[bool, ...]) -> bool:
-    """Runs while compiling, on the real tensors: checks them, and makes the state."""
-    return _optimizers[key]._prepare_for_graph(stepping)
+    """Whether the compiler can take the step. If so, make the state that it will write to.
+
+    This runs while compiling, on the real tensors.
+    """
+    optimizer = _optimizers[key]
+    params = params_of(optimizer.param_groups)
+    if optimizer._loaded_supports or any(
+        is_sharded(p) or p.layout != torch.strided for p in params
+    ):
+        return False
+    with no_inference(), torch.no_grad():
+        grads = [p.detach() if steps else None for p, steps in zip(params, stepping, strict=True)]
+        batches = optimizer._stepper.batches(optimizer.param_groups, grads, optimizer.state)
+        if not all(map(_is_traceable, batches)):
+            return False
+        require_separate(batches)
+        for batch in batches:
+            batch.keep_state(optimizer.state)
+            for t in (*batch.tallies, *(t for state in batch.states for t in state.values())):
+                mark_static(t)
+    return True
+
+
+def _is_traceable(batch: Batch) -> bool:
+    """False on manifolds that may hold tensors, which the compiler has no stand-ins for."""
+    geometry = batch.geometry
+    plain = isinstance(geometry, StiefelGeometry | SphereGeometry) and not geometry.overridden
+    return geometry.unconstrained or (plain and not batch.params[0].is_complex())  # for Inductor
 
 
 def _traced(
@@ -79,28 +102,26 @@ def _traced(
     params: list[Tensor],
     grads: list[Tensor | None],
     states: list[dict[str, Tensor]],
-    tallies: list[Tensor | None],
+    tallies: list[Any],
 ) -> None:
-    optimizer, batches, start = _optimizers[key], [], 0
+    """The step on the compiler's stand-ins."""
+    optimizer, remaining = _optimizers[key], iter(params)
+    groups: list[Group] = [
+        Settings({**live, **values, "params": list(islice(remaining, len(live["params"])))})
+        for live, values in zip(optimizer.param_groups, settings, strict=True)
+    ]
     known = {p: dict(state) for p, state in zip(params, states, strict=True)}
-    tally_of: dict[Tensor, Any] = dict(zip(params, tallies, strict=True))
+    stepper = Stepper(optimizer._plan)
+    stepper.tallies.update(zip(params, tallies, strict=True))
     # The graph will run outside `full_precision`, so its products must look after themselves.
     with _ExactProducts() if is_lowered() else nullcontext(), full_precision():
-        for live, values in zip(optimizer.param_groups, settings, strict=True):
-            end = start + len(live["params"])
-            group = Settings({**live, **values, "params": params[start:end]})
-            batches += sort_into_batches(group, grads[start:end], known)
-            start = end
-        batches = [b for b in batches if b.geometry.unconstrained or b.params[0].numel()]
-        for batch in batches:
-            batch.touched, batch.tallies = False, [tally_of[p] for p in batch.params]
-            batch.prepare(optimizer._plan)
-        transaction.commit(transaction.unread(batches), known)
+        batches = stepper.batches(groups, grads, known, trusted=True)
+        transaction.commit(transaction.propose_all(batches, batches), known)
 
 
 @cache
 def _declare() -> None:
-    """Not done on import, since it loads the compiler."""
+    """Tell the compiler of the functions here. That loads it, so it is not done on import."""
     torch.compiler.allow_in_graph(_traced)
     torch.compiler.assume_constant_result(_is_ready)
     torch.compiler.assume_constant_result(_is_capturable)

@@ -106,6 +106,7 @@ def given(grads: Tensor | Iterable[Tensor | None], params: list[Tensor]) -> list
 
 
 def _spread(grads: Iterable[Tensor | None], params: list[Tensor]) -> list[Tensor | None]:
+    """The gradients of the trainable parameters, with None put in for each of the others."""
     remaining = iter(grads)
     return [next(remaining) if p.requires_grad else None for p in params]
 

@@ -1,4 +1,4 @@
-"""Reading and checking a parameter group."""
+"""Reading a parameter group."""
 
 import math
 from typing import Any
@@ -30,6 +30,11 @@ def without_idle(settings: Group) -> Group:
     return {
         key: value for key, value in settings.items() if key not in ADDED or value != ADDED[key]
     }
+
+
+def params_of(groups: list[Group]) -> list[Tensor]:
+    """The parameters of all the groups, in order."""
+    return [p for group in groups for p in group["params"]]
 
 
 def constraints_of(group: Group) -> list[Constraint]:
@@ -64,7 +69,7 @@ def require_range(name: str, value: Any, below: float = math.inf) -> None:
 
 
 def learning_rate(group: Group, linear: bool) -> float | Tensor:
-    """A number, unless that would take a read from an accelerator or a graph."""
+    """The group's rate: a float, or a tensor if it would take a read from a device or a graph."""
     lr = group["lr"]
     if not linear and group["constrained_lr_scale"] != 1:
         lr = lr * group["constrained_lr_scale"]

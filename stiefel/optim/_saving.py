@@ -7,7 +7,8 @@ lack. So format 2 has the keys of format 1, and adds to each row of `constraints
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,12 @@ from ._groups import Group, constraints_of, names_of
 FORMAT = 2
 
 
+class Restored(NamedTuple):
+    groups: list[Group]
+    states: dict[Tensor, dict[str, Any]]
+    supports: dict[Tensor, tuple[str, str]]  # of sparse layers, whose patterns may yet be loaded
+
+
 def fingerprint(param: Tensor, indices: tuple[Tensor, ...] | None) -> str | None:
     """A digest of where the values are, for a sparse tensor or a sparse layer's `indices`."""
     if param.layout != torch.strided:
@@ -34,7 +41,7 @@ def fingerprint(param: Tensor, indices: tuple[Tensor, ...] | None) -> str | None
     return digest.hexdigest()[:16]
 
 
-def supports_of(saved: Group) -> list[str | None]:
+def _supports(saved: Group) -> list[str | None]:
     """The `fingerprint` of each parameter of a saved group. Format 1 has none."""
     if saved["format"] == 1 or saved["constraints"] is None:
         return [None] * len(saved["params"])
@@ -61,7 +68,35 @@ def describe(group: Group, supports: list[str | None]) -> Group:
     return plain
 
 
-def restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
+def restore(
+    saved: dict[str, Any],
+    live_groups: list[Group],
+    settings: set[str],
+    support_of: Callable[[Tensor], str | None],
+) -> Restored:
+    """What `saved` holds for an optimizer with these groups. Raises unless it fits them."""
+    if len(saved["param_groups"]) != len(live_groups):
+        raise ValueError(
+            f"the state has {len(saved['param_groups'])} parameter groups and the "
+            f"optimizer {len(live_groups)}: build it as it was when saved"
+        )
+    found = Restored([], {}, {})
+    for old, live in zip(saved["param_groups"], live_groups, strict=True):
+        found.groups.append(_restore_group(old, live, settings))
+        each = old["params"], live["params"], names_of(live), constraints_of(live), _supports(old)
+        for key, param, name, constraint, support in zip(*each, strict=True):
+            if state := saved["state"].get(key):
+                found.states[param] = _restore_state(state, param, name, constraint.geometry.linear)
+                if not old["capturable"]:
+                    found.states[param]["step"] = int(state["step"])
+                if support and param.layout != torch.strided:
+                    require_support(name, support, support_of(param))
+                elif support:
+                    found.supports[param] = name, support
+    return found
+
+
+def _restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
     """A saved group with manifolds again. They can't be rebuilt from text, so `live` has them."""
     version = saved.get("format")
     if version not in range(1, FORMAT + 1):
@@ -93,7 +128,7 @@ def restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
     return {**saved, **kept, "manifold": None, "constraints": constraints}
 
 
-def restore_state(saved: dict[str, Any], param: Tensor, name: str, linear: bool) -> dict[str, Any]:
+def _restore_state(saved: dict[str, Any], param: Tensor, name: str, linear: bool) -> dict[str, Any]:
     """A copy of a parameter's state on its device. torch would cast it to the parameter's dtype."""
     shape = stored_values(param).shape
     state = dict(saved)

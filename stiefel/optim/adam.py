@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
 from ._groups import Group, learning_rate, require_range
-from ._step import Operands, Plan
+from ._step.batch import Batch
+from ._step.plan import Plan
 from .base import Params, _ManifoldOptimizer
 
 __all__ = ["RiemannianAdam", "StiefelAdam", "StiefelAdamW"]
@@ -16,19 +17,19 @@ __all__ = ["RiemannianAdam", "StiefelAdam", "StiefelAdamW"]
 _Scale = Literal["entry", "column", "matrix"]
 
 
-def _adam(group: Group, on: Operands) -> Plan:
+def _adam(group: Group, batch: Batch) -> Plan:
     """m ← β₁m + (1 − β₁)r, v ← β₂v + (1 − β₂)r² and x ← retract(x, −lr·m̂/(√v̂ + ε)).
 
     On a curved manifold r² is the mean square of a matrix's gradient, so the direction stays
     tangent, and each entry, column or matrix moves by about `lr`, as `scale` says.
     """
-    linear, decay, (beta1, beta2) = on.geometry.linear, group["weight_decay"], group["betas"]
-    lr, step = learning_rate(group, linear), on.step
+    linear, decay, (beta1, beta2) = batch.geometry.linear, group["weight_decay"], group["betas"]
+    lr, step = learning_rate(group, linear), batch.step
     if isinstance(lr, Tensor) and isinstance(step, Tensor) and lr.dtype != step.dtype:
         lr = lr.to(step.dtype)
     divisor = _bias(float(beta1), step)
     if not linear and group["scale"] != "entry":
-        divisor = divisor * on.geometry.entries(on.xs[0], group["scale"]) ** 0.5
+        divisor = divisor * batch.geometry.entries(batch.matrices, group["scale"]) ** 0.5
     decoupled = linear and group["decoupled_weight_decay"] and decay
     return Plan(
         lr / divisor,
@@ -101,8 +102,7 @@ class RiemannianAdam(_ManifoldOptimizer):
         }
         super().__init__(params, lr, weight_decay, manifold, maximize, capturable, settings, module)
 
-    def _plan(self, group: Group, known: dict[str, Any], on: Operands) -> Plan:
-        return _adam(group, on)
+    _plan = staticmethod(_adam)
 
     def _check_settings(self, group: Group) -> None:
         _check_adam(group["betas"], group["eps"])

@@ -1,12 +1,11 @@
 """Muon: steepest descent in the spectral norm."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
 from ._groups import Group, Settings, require_range
-from ._step import Operands, Plan
+from ._step.batch import Batch
+from ._step.plan import Plan
 from .adam import _adam, _check_adam
 from .base import Params, _ManifoldOptimizer
 from .sgd import _sgd
@@ -59,9 +58,10 @@ class StiefelMuon(_ManifoldOptimizer):
         }
         super().__init__(params, lr, weight_decay, manifold, maximize, capturable, settings, module)
 
-    def _plan(self, group: Group, known: dict[str, Any], on: Operands) -> Plan:
-        if not on.geometry.linear:
-            return _sgd(Settings(group, dampening=0), known, on)._replace(direction="spectral")
+    @staticmethod
+    def _plan(group: Group, batch: Batch) -> Plan:
+        if not batch.geometry.linear:
+            return _sgd(Settings(group, dampening=0), batch)._replace(direction="spectral")
         adamw = {
             "lr": group["lr"] * group["adam_lr_scale"],
             "betas": group["adam_betas"],
@@ -69,7 +69,7 @@ class StiefelMuon(_ManifoldOptimizer):
             "amsgrad": False,
             "decoupled_weight_decay": True,
         }
-        return _adam(Settings(group, **adamw), on)
+        return _adam(Settings(group, **adamw), batch)
 
     def _check_settings(self, group: Group) -> None:
         require_range("momentum", group["momentum"])

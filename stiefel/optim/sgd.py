@@ -1,26 +1,25 @@
 """Stochastic gradient descent with momentum."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
 from ._groups import Group, learning_rate, require_range
-from ._step import Operands, Plan
+from ._step.batch import Batch
+from ._step.plan import Plan
 from .base import Params, _ManifoldOptimizer
 
 __all__ = ["RiemannianSGD", "StiefelSGD"]
 
 
-def _sgd(group: Group, known: dict[str, Any], on: Operands) -> Plan:
+def _sgd(group: Group, batch: Batch) -> Plan:
     """m ← momentum·m + (1 − dampening)·r and x ← retract(x, −lr·m), for the gradient r."""
     # As in torch.optim, the first gradient is not dampened.
-    add: float | Tensor = 1 - group["dampening"] if "momentum_buffer" in known else 1.0
-    if group["dampening"] and isinstance(step := on.step, Tensor):
+    add: float | Tensor = 1 - group["dampening"] if "momentum_buffer" in batch.states[0] else 1.0
+    if group["dampening"] and isinstance(step := batch.step, Tensor):
         add = torch.full_like(step, 1 - group["dampening"]).masked_fill(step == 1, 1)
     return Plan(
-        learning_rate(group, on.geometry.linear),
+        learning_rate(group, batch.geometry.linear),
         momentum="momentum_buffer" if group["momentum"] else None,
         keep=group["momentum"],
         add=add,
@@ -69,8 +68,7 @@ class RiemannianSGD(_ManifoldOptimizer):
         }
         super().__init__(params, lr, weight_decay, manifold, maximize, capturable, settings, module)
 
-    def _plan(self, group: Group, known: dict[str, Any], on: Operands) -> Plan:
-        return _sgd(group, known, on)
+    _plan = staticmethod(_sgd)
 
     def _check_settings(self, group: Group) -> None:
         require_range("momentum", group["momentum"])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
-from ..constraints._record import param_groups
+from ..constraints import param_groups
 from ..nn import OrthogonalRNN
 from ._inputs import Device, require_between, require_size
 from ._problem import Answer, Problem

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stiefel
-from stiefel._kernel import library
-from stiefel.optim import _step
-from stiefel.optim._step import blocked, compiled
+from stiefel._kernel import library, step
+from stiefel._kernel.products import BlockedProducts
+from stiefel.optim._step import back_ends
+from stiefel.optim._step.fused import Fused
 from tests.helpers import DTYPES, guarantee, orthogonality_error, point
 
 NATIVE = library.module
@@ -33,6 +34,11 @@ STRIDES = {
 }
 
 
+def with_the_kernels_products(plan, operands, products=None):
+    assert isinstance(products, BlockedProducts)
+    return Fused(plan, operands, products)
+
+
 def compare(level, shape, dtype, rule, count=1, strides="contiguous", metric="canonical", drift=0):
     optimizer, options = RULES[rule]
     dtype = dtype.to_real() if "muon" in rule else dtype  # torch takes complex Muon
@@ -44,7 +50,7 @@ def compare(level, shape, dtype, rule, count=1, strides="contiguous", metric="ca
             patch.setattr(library, "module", native)
             patch.setattr(library, "level", level)
             if native:  # the kernel must do the work itself
-                patch.setattr(_step, "_BACK_ENDS", [compiled.Compiled, blocked.Blocked])
+                patch.setattr(back_ends, "Fused", with_the_kernels_products)
                 patch.setattr(library, "has_blocks", True)
                 patch.setattr(library, "beats_blas", True)
             xs = [STRIDES[strides](x) for x in starts]
@@ -128,7 +134,7 @@ def test_the_kernel_repairs_drift(level, shape):
     ],
 )
 def test_blocked_products(monkeypatch, level, threads, shape, strides):
-    monkeypatch.setattr(compiled, "_MOST_SINGLE_COLUMNS", (128,) * 3)
+    monkeypatch.setattr(step, "_MOST_SINGLE_COLUMNS", (128,) * 3)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -150,14 +156,13 @@ def test_blocked_products(monkeypatch, level, threads, shape, strides):
 )
 def test_a_packed_product_is_torchs(monkeypatch, level, sizes, batch, layouts, dtype):
     monkeypatch.setattr(library, "level", level)
-    (m, n, k), operands = sizes, _step.Operands()
+    m, n, k = sizes
     shapes = (m, min(k, 263)), (min(k, 263), n), (m, n)
     a, b, c = (
         STRIDES[layout](torch.randint(-9, 9, (*batch, *shape)).to(dtype))
         for layout, shape in zip(layouts, shapes, strict=True)
     )
-    operands.xs = [a]
-    products = blocked._Packed(operands)
+    products = BlockedProducts(dtype)
     assert torch.equal(products.product(a, b, 2, c, -3), 2 * a @ b - 3 * c)
     assert torch.equal(products.gram(b), b.mT @ b)
     assert torch.equal(products.add_(c.clone(), a, b), c + a @ b)

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from stiefel import Stiefel
 from stiefel.manifolds.base import geometry_of
-from stiefel.optim._step import Fused, Operands, Plan
+from stiefel.optim._step.fused import Fused
+from stiefel.optim._step.operands import Operands
+from stiefel.optim._step.plan import Plan
 from tests.helpers import dense_cayley, exact, orthogonality_error, point
 
 DOUBLES = [torch.float64, torch.complex128]
@@ -48,15 +50,7 @@ def test_cayley_along_the_gradient_is_the_dense_formula(device, n, p, batch, dty
 def test_blocked_and_series_forms_are_the_dense_formula(device, shape, dtype, tau):
     x = point(shape, dtype, device).detach()
     g = torch.randn_like(x)
-    operands = Operands()
-    operands.geometry, operands.xs, operands.gs, operands.state = (
-        geometry_of(Stiefel()),
-        [x],
-        [g],
-        [],
-    )
-    step = Fused(Plan(tau), operands)
-    step.propose()
+    step = Fused(Plan(tau), Operands(geometry_of(Stiefel()), [x], [g], []))
     close(exact(step.results[0]), dense_cayley(exact(x), exact(g), tau))
     assert step.probes[0] < 1e-11
 

@@ -1,6 +1,7 @@
 """Ways in which a step could go wrong with no error."""
 
 import copy
+import faulthandler
 import io
 import pickle
 import signal
@@ -228,9 +229,9 @@ def test_several_gradients_of_a_csr_weight_add_up(device):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_the_writes_waits_for_them(path, device, monkeypatch, number):
     model = stiefel.constrain(nn.Linear(3, 5, device=device))
-    twin, x, finish = copy.deepcopy(model), torch.ones(3, device=device), Batch.finish
+    twin, x, store = copy.deepcopy(model), torch.ones(3, device=device), Batch.store
     StiefelAdam(twin).step(loss=twin(x).sum())
-    monkeypatch.setattr(Batch, "finish", lambda *a: signal.raise_signal(number) or finish(*a))
+    monkeypatch.setattr(Batch, "store", lambda *a: signal.raise_signal(number) or store(*a))
     opt, before = StiefelAdam(model), signal.signal(number, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -240,6 +241,31 @@ def test_a_signal_during_the_writes_waits_for_them(path, device, monkeypatch, nu
         signal.signal(number, before)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert [state["step"] for state in opt.state.values()] == [1, 1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_faulthandler_still_dumps_during_a_step_and_after_it(monkeypatch, tmp_path, number):
+    x, store, seen = Stiefel().random(5, 3), Batch.store, []
+    opt = StiefelAdam([x])
+
+    def signalled(*arguments):  # by another thread, which a signal mask would not stop
+        thread = threading.Thread(target=signal.raise_signal, args=(number,))
+        thread.start(), thread.join()
+        store(*arguments)
+
+    monkeypatch.setattr(Batch, "store", signalled)
+    before = signal.signal(number, lambda *_: seen.append(opt.state[x].get("step")))
+    with (tmp_path / "dump").open("w") as file:
+        faulthandler.register(number, file, all_threads=False, chain=True)
+        try:
+            opt.step(grads=[torch.randn_like(x)])
+            signal.raise_signal(number)
+        finally:
+            faulthandler.unregister(number)
+            signal.signal(number, before)
+    assert (tmp_path / "dump").read_text().count("most recent call first") == 2
+    assert seen == [1, 1]
 
 
 @pytest.fixture

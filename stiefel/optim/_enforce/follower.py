@@ -1,55 +1,55 @@
-"""The geometry's part in `enforce`: stand-ins before the other optimizer's step, and ours after."""
+"""For `enforce`: makes the stand-ins before another optimizer's step, and our own step after it."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._base.internals import foreach_sub, version
+from ..._base.internals import foreach, version
 from ..._base.precision import working
-from ...constraints import _record
-from ...constraints._layout import is_sharded, shard_like
-from ...sparse._entries import stored_values
-from .._groups import Group, Settings
+from ...constraints._layout import is_sharded, local, shard_like
+from ...constraints._record import parameters_of
+from ...sparse._entries import dense, stored_values
+from .._groups import Group, params_of
+from .._parameters import check_parameter
 from .._sharded import ranks
-from .._step import Operands, Plan, transaction
-from .._step.batch import Batch, States, sort_into_batches
+from .._step import guard
+from .._step.batch import Batch, States
 from .._step.overlap import require_separate
-from ..base import _ManifoldOptimizer, check_parameter
+from .._step.plan import Plan
+from .._stepper import Stepper
 from . import foreign
 
 
-class _Given(_ManifoldOptimizer):
-    """x ← retract(x, −the tangent part of g)."""
-
-    def _plan(self, group: Group, known: dict[str, Any], on: Operands) -> Plan:
-        return Plan(1.0, direction="given")
-
-
 class Follower:
-    """Follows the moves that another optimizer makes on its constrained parameters."""
+    """Follows the moves that another optimizer makes on its constrained parameters.
+
+    Attributes:
+        versions: each weight's count of writes after our last step, to notice the user's own.
+        priming: whether this step only makes the other optimizer's state.
+        starts: during a step, each stand-in's first value.
+        masters: the state of our own steps, which has the master copy of a half-precision weight.
+    """
 
     def __init__(self, optimizer: Optimizer, modules: list[nn.Module]) -> None:
-        known = {p: (name, c) for m in modules for name, p, c in _record.parameters_of(m)}
-        self.params = [p for group in optimizer.param_groups for p in group["params"]]
+        known = {p: (name, c) for m in modules for name, p, c in parameters_of(m)}
+        self.params = params_of(optimizer.param_groups)
         self.names = {p: name for p, (name, _) in known.items()}
         self.constrained = {
             p: known[p][1]
             for p in self.params
             if p in known and not known[p][1].geometry.unconstrained
         }
-        for param in self.constrained:
+        for param, constraint in self.constrained.items():
             foreign.require_dense(optimizer, param, self.names[param])
+            check_parameter(param, self.names[param], constraint, values=False)
         self.versions: dict[Tensor, int] = {}
         self.priming = False
-        group = {
-            "params": list(self.constrained),
-            "param_names": [self.names[p] for p in self.constrained],
-            "constraints": list(self.constrained.values()),
-        }
-        self.own = _Given([group], 1.0, 0.0, None, False, False, {})
+        self.starts: dict[Tensor, Tensor] = {}
+        self.masters: States = {}
+        self.stepper = Stepper(lambda group, batch: Plan(1.0, direction="given"))
 
     def stand_ins(self, optimizer: Optimizer) -> dict[Tensor, Tensor]:
         """Check everything, and copy each constrained weight that has a gradient."""
@@ -65,10 +65,10 @@ class Follower:
         for param in stepping:
             if working(param.dtype) != param.dtype:
                 master = foreign.widened_state(optimizer.state.get(param, {}), param)
-                self.own.state[param] = {} if master is None else {"step": 1, "master": master}
+                self.masters[param] = {} if master is None else {"step": 1, "master": master}
         if touched:
-            require_separate(self._batches(stepping))
-        self.starts: dict[Tensor, Tensor] = {}
+            require_separate(self._batches(stepping), in_place=False)
+        self.starts = {}
         # Shards are gathered for one weight at a time.
         parts = [[p] for p in stepping] if any(map(is_sharded, stepping)) else [stepping]
         found: dict[Tensor, Tensor] = {}
@@ -82,15 +82,12 @@ class Follower:
         starts, self.starts = [self.starts[p] for p in stand_ins], {}
         if not self.priming:
             with torch.no_grad():
-                moves = dict(
-                    zip(stand_ins, foreach_sub(starts, list(stand_ins.values())), strict=True)
-                )
+                moves = foreach.sub(starts, list(stand_ins.values()))
             try:
-                self.own.step(grads=[moves.get(p) for p in self.constrained])
+                self.stepper.step([self._group(stand_ins)], moves, self.masters)
             except FloatingPointError:
-                name = next(
-                    (self.names[p] for p in moves if not moves[p].isfinite().all()), "a weight"
-                )
+                pairs = zip(stand_ins, moves, strict=True)
+                name = next((self.names[p] for p, m in pairs if not m.isfinite().all()), "a weight")
                 raise FloatingPointError(
                     f"the optimizer's move of {name} has overflowed or is NaN: check its lr and "
                     "eps. The constrained weights are unchanged, but not the others or its state"
@@ -98,47 +95,49 @@ class Follower:
             self.versions.update((p, version(p)) for p in stand_ins)
         for param, start in zip(stand_ins, starts, strict=True):
             if working(param.dtype) != param.dtype:
-                states[param][foreign.MASTER] = self.own.state[param].get("master", start)
+                states[param][foreign.MASTER] = self.masters[param].get("master", start)
 
     def _checked_size(self) -> float:
         """The sum of the gradients' sizes. Raises on every rank if one is not finite."""
         params = [p for p in self.params if p.grad is not None]
-        grads: list[Any] = [p.grad for p in params]
-        local = [stored_values(g.to_local() if is_sharded(g) else g) for g in grads]
+        grads = [stored_values(local(p.grad)) for p in params]
         alike: dict[torch.device, list[Tensor]] = {}
-        for g in local:
+        for g in grads:
             alike.setdefault(g.device, []).append(g)
-        size = sum(transaction.read([transaction.size_of(gs) for gs in alike.values()]))
+        size = sum(guard.read([guard.size_of(gs) for gs in alike.values()]))
         faults: list[Exception] = []
-        for param, g in () if math.isfinite(size) else zip(params, local, strict=True):
+        for param, g in () if math.isfinite(size) else zip(params, grads, strict=True):
             if not g.isfinite().all():
-                faults.append(transaction.bad_gradient(self.names.get(param, "a parameter")))
+                name = self.names.get(param, "a parameter")
+                faults.append(FloatingPointError(guard.BAD_GRADIENT.format(name)))
         if sharded := list(filter(is_sharded, params)):
             ranks.agree(faults, sharded)
         if faults:
             raise faults[0]
         return size
 
-    def _batches(self, params: list[Tensor]) -> list[Batch]:
-        part = {
-            "params": params,
+    def _group(self, params: Iterable[Tensor]) -> Group:
+        return {
+            "params": list(params),
             "param_names": [self.names[p] for p in params],
             "constraints": [self.constrained[p] for p in params],
+            "manifold": None,
+            "capturable": False,
         }
-        group = Settings({**self.own.param_groups[0], **part})
-        batches = sort_into_batches(group, [p.grad for p in params], self.own.state)
-        for batch in batches:
-            batch.direct = False
-        return batches
+
+    def _batches(self, params: list[Tensor]) -> list[Batch]:
+        grads = [p.grad for p in params]
+        return self.stepper.batches([self._group(params)], grads, self.masters, trusted=True)
 
     def _copies(self, batch: Batch) -> dict[Tensor, Tensor]:
-        batch.touched = False
-        batch.prepare(self.own._plan)
-        unchanged = self.priming or batch.geometry.linear
-        gradient = batch.g if unchanged else batch.geometry.gradient(batch.x, batch.g)
-        gradients = [gradient] if len(batch.xs) == 1 else gradient.unbind()
+        """The stand-ins of a batch. Their values are also kept in `starts`."""
+        operands = batch.load()
+        gradient = dense(operands.g)
+        if not self.priming:
+            gradient = batch.geometry.gradient(operands.x, gradient)
+        gradients = [gradient] if len(batch.params) == 1 else gradient.unbind()
         found = {}
-        for param, x, r in zip(batch.params, batch.xs, gradients, strict=True):
+        for param, x, r in zip(batch.params, operands.xs, gradients, strict=True):
             self.starts[param] = _shaped_like(x, param)
             found[param] = self.starts[param].detach().clone()
             found[param].grad = _shaped_like(r, param)
@@ -146,7 +145,7 @@ class Follower:
 
 
 def _shaped_like(matrices: Tensor, param: Tensor) -> Tensor:
-    """With the parameter's shards or strides too, on which fused optimizers rely."""
+    """The matrices with the parameter's shape and shards or strides, as fused optimizers need."""
     whole = matrices.reshape(param.shape).resolve_conj()
     if is_sharded(param):
         return shard_like(whole, param).clone()  # which frees the whole

@@ -5,10 +5,10 @@ precision, with the Riemannian gradient and the weight's own state. What it does
 direction of one of our steps. So a weight is never off its manifold, even if that step fails.
 """
 
-import sys
 import warnings
-from collections.abc import Iterator
-from types import FrameType
+from inspect import currentframe
+from itertools import product
+from traceback import walk_stack
 from typing import Any, TypeVar
 
 import torch
@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 
 from ..._base.internals import never_compiled
 from ..._base.precision import full_precision
-from ...constraints import _record
 from ...constraints._layout import Constraint
-from .._groups import constraints_of
+from ...constraints._record import constrained, edit_count, require_module
+from ...manifolds import Euclidean
+from .._groups import constraints_of, params_of
 from ..base import _ManifoldOptimizer
 from . import foreign
 from .follower import Follower
@@ -37,7 +38,7 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
     Returns:
         `optimizer` itself. A copy or a pickle of it has no hooks, so enforce that again.
     """
-    _record.require_module(module, "enforce")
+    require_module(module, "enforce")
     inner = foreign.unwrapped(optimizer)
     if isinstance(inner, _ManifoldOptimizer):
         _require_agreement(inner, module)
@@ -82,7 +83,7 @@ class _Enforcer:
 
     @never_compiled
     def before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.lent and sum(1 for _ in _steps_under_way(optimizer)) > 1:
+        if self.lent and _is_nested(optimizer):
             self.nested += 1  # a subclass's step has called its parent's
             return None
         self.take_back(optimizer)  # from a step that raised
@@ -113,15 +114,19 @@ class _Enforcer:
         self.lent, self.groups, self.nested = {}, [], 0
 
     def _lend(self, optimizer: Optimizer) -> None:
-        params = (p for group in optimizer.param_groups for p in group["params"])
-        if self.marks != (marks := [_record.edits, *map(id, params)]):
+        """Give the optimizer the stand-ins, in groups of their own."""
+        if self.marks != (marks := [edit_count(), *map(id, params_of(optimizer.param_groups))]):
             self.follower, self.marks = Follower(optimizer, self.modules), marks
         with torch.inference_mode(False), torch.no_grad(), full_precision():
             stand_ins = self.follower.stand_ins(optimizer)
-        for group in optimizer.param_groups:
-            if own := [stand_ins[p] for p in group["params"] if p in stand_ins]:
+        # Weight decay leaves a constrained weight alone, but not one on a subclass of `Euclidean`.
+        decays = {
+            p: isinstance(self.follower.constrained[p].manifold, Euclidean) for p in stand_ins
+        }
+        for group, decay in product(optimizer.param_groups, (False, True)):
+            if own := [stand_ins[p] for p in group["params"] if decays.get(p) == decay]:
                 self.groups.append({**group, "params": own})
-                if "weight_decay" in group:
+                if "weight_decay" in group and not decay:
                     self.groups[-1]["weight_decay"] = 0.0
         for param, stand_in in stand_ins.items():
             self.lent[param], param.grad = (stand_in, param.grad), None
@@ -129,21 +134,23 @@ class _Enforcer:
         optimizer.param_groups.extend(self.groups)
 
 
-def _steps_under_way(optimizer: Optimizer) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        is_hooked = frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step")
-        if is_hooked and frame.f_locals.get("self") is optimizer:
-            yield frame
-        frame = frame.f_back
+def _is_nested(optimizer: Optimizer) -> bool:
+    """Whether this step was called from another step of the same optimizer.
+
+    torch runs no hook when a step raises. So stand-ins that are still lent may mean either that or
+    a subclass that calls its parent's step, and only the stack can tell which.
+    """
+    frames = (frame for frame, _ in walk_stack(currentframe()))
+    steps = (f for f in frames if f.f_code.co_qualname.startswith("Optimizer.profile_hook_step"))
+    return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1
 
 
 def _require_agreement(optimizer: _ManifoldOptimizer, module: nn.Module) -> None:
-    """Our own optimizers need no hooks, if they were built with the module's constraints."""
+    """Raise unless one of our own optimizers, which need no hooks, has the module's constraints."""
     own: dict[Tensor, Constraint] = {}
     for group in optimizer.param_groups:
         own.update(zip(group["params"], constraints_of(group), strict=True))
-    for name, param, constraint in _record.constrained(module):
+    for name, param, constraint in constrained(module):
         if own.get(param, constraint) != constraint:
             raise ValueError(
                 f"this {type(optimizer).__name__} was built without the constraint of {name}: "

@@ -4,9 +4,9 @@ Each constrained matrix has one owner. Bucket by bucket, the owners receive the 
 ordinary step on these copies and send them back. Nothing is written until every rank has agreed.
 """
 
-import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -14,35 +14,31 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._base.internals import copy_all_
-from ...constraints._layout import Constraint, is_sharded
+from ...constraints._layout import Constraint, is_sharded, local, shard_like
 from .._step import transaction
-from .._step.batch import Batch, Member, Rule, States
-from .._step.overlap import require_separate
+from .._step.batch import Batch, Member, States
+from .._step.operands import Memo
 from .._step.signals import Uninterrupted
 from .schedule import Piece, buckets
 
 _PARAM, _GRAD, _TALLY = "parameter", "gradient", "tally"  # these travel beside the state's entries
 
 
-def has_owners(batch: Batch) -> bool:
+def _has_owners(batch: Batch) -> bool:
     """Whether the batch is constrained, and split along its first dimension as by FSDP2."""
     return not batch.geometry.unconstrained and _sharding_axis(batch.params[0]) is not None
 
 
-def advance(batches: list[Batch], states: States, rule: Rule) -> None:
+def advance(batches: list[Batch], states: States) -> list[Batch]:
     """`transaction.advance` where some parameters are sharded."""
-    pools: dict[Any, list[Batch]] = {}
-    for batch in filter(has_owners, batches):
+    owned, pools = list(filter(_has_owners, batches)), dict[Any, list[Batch]]()
+    for batch in owned:
         first: Any = batch.params[0]
         pools.setdefault(first.device_mesh.get_group(_sharding_axis(first)), []).append(batch)
     faults: list[Exception] = []
-    steps = [_SharedStep(pool, group, rule, faults) for group, pool in pools.items()]
-    local = [batch for batch in batches if not has_owners(batch)]
-    proposals = transaction.unread(local)
+    steps = [_SharedStep(pool, group, faults) for group, pool in pools.items()]
     try:
-        if any(batch.touched for batch in batches):
-            require_separate(batches)
-        proposals |= transaction.checked(local)
+        proposals = transaction.propose_all([b for b in batches if b not in owned], batches)
     except Exception as fault:
         faults.append(fault)
     if not all(batch.capturable for batch in batches):
@@ -50,24 +46,22 @@ def advance(batches: list[Batch], states: States, rule: Rule) -> None:
     if faults:
         raise faults[0]
     with Uninterrupted():
-        transaction.commit(proposals, states)
         for step in steps:
             step.commit(states)
+        return owned + transaction.commit(proposals, states)
 
 
 def refuse_zero_redundancy() -> None:
-    """Raise if torch's ZeroRedundancyOptimizer is the caller, which only the stack can tell."""
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame: FrameType | None = sys._getframe()
-    while zero is not None and frame is not None:
-        if frame.f_globals is vars(zero):
-            raise TypeError(
-                "ZeroRedundancyOptimizer can't hold this optimizer: a NaN on one rank would leave "
-                "the others waiting for ever, and its checkpoints would not load. To shard the "
-                "state, use fully_shard(model, reshard_after_forward=False) in place of DDP, and "
-                "give this optimizer the model. Or keep DDP, and use this optimizer directly"
-            )
-        frame = frame.f_back
+    """Raise if torch's ZeroRedundancyOptimizer is the caller."""
+    # It passes only ordinary groups and settings, and calls no hook. So only the stack can tell.
+    zero = "torch.distributed.optim.zero_redundancy_optimizer"
+    if any(frame.f_globals.get("__name__") == zero for frame, _ in walk_stack(currentframe())):
+        raise TypeError(
+            "ZeroRedundancyOptimizer can't hold this optimizer: a NaN on one rank would leave "
+            "the others waiting for ever, and its checkpoints would not load. To shard the "
+            "state, use fully_shard(model, reshard_after_forward=False) in place of DDP, and "
+            "give this optimizer the model. Or keep DDP, and use this optimizer directly"
+        )
 
 
 class _SharedStep:
@@ -78,19 +72,16 @@ class _SharedStep:
         new: the same after the step.
     """
 
-    def __init__(
-        self, batches: list[Batch], group: Any, rule: Rule, faults: list[Exception]
-    ) -> None:
-        self.batches, self.group, self.rule, self.faults = batches, group, rule, faults
+    def __init__(self, batches: list[Batch], group: Any, faults: list[Exception]) -> None:
+        self.group, self.faults = group, faults
         self.rank, self.ranks, self.device = group.rank(), group.size(), batches[0].params[0].device
-        self.targets = {b: {_PARAM: b.params, **b.entries} for b in batches}
-        for batch in batches:
+        self.targets = {b: {_PARAM: b.params, **b.stored} for b in batches}
+        self.old: dict[Batch, dict[str, list[Tensor]]] = {}
+        for batch, named in self.targets.items():
             if batch.capturable:
-                self.targets[batch][_TALLY] = batch.tallies
-        self.old = {
-            batch: {name: list(map(_flat, ts)) for name, ts in {**named, _GRAD: batch.gs}.items()}
-            for batch, named in self.targets.items()
-        }
+                named |= {"step": batch.counts, _TALLY: batch.tallies}
+            grads = list(map(_sharded_like, batch.grads, batch.params))
+            self.old[batch] = {n: list(map(_flat, ts)) for n, ts in {**named, _GRAD: grads}.items()}
         self.new = {
             batch: {name: list(map(torch.zeros_like, self.old[batch][name])) for name in named}
             for batch, named in self.targets.items()
@@ -101,7 +92,7 @@ class _SharedStep:
 
     def commit(self, states: States) -> None:
         for batch, named in self.targets.items():
-            targets = [t.to_local() if is_sharded(t) else t for ts in named.values() for t in ts]  # type: ignore[attr-defined]
+            targets = [local(t) for ts in named.values() for t in ts]
             values = (t for ts in self.new[batch].values() for t in ts)
             copy_all_(targets, [v.view(t.shape) for v, t in zip(values, targets, strict=True)])
             batch.keep_state(states)
@@ -118,11 +109,15 @@ class _SharedStep:
         shards, parts = self._routes(bucket, mine, self.new, self._sharded)
         self._exchange(parts, shards)
 
+    def _state_names(self, batch: Batch) -> list[str]:
+        return [name for name in self.targets[batch] if name not in (_PARAM, _TALLY)]
+
     def _sharded(self, batch: Batch) -> list[str]:
+        """The names of the targets that are sharded, and not replicated."""
         return [name for name, tensors in self.targets[batch].items() if is_sharded(tensors[0])]
 
     def _known(self, batch: Batch) -> list[str]:
-        """What an owner needs. It starts new state itself."""
+        """The names of the shards that an owner must receive. It starts new state itself."""
         return [_GRAD, *(n for n in self._sharded(batch) if n == _PARAM or n in batch.states[0])]
 
     def _room_for(self, piece: Piece) -> dict[str, Tensor]:
@@ -136,7 +131,10 @@ class _SharedStep:
         shards: dict[Batch, dict[str, list[Tensor]]],
         names: Callable[[Batch], list[str]],
     ) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
-        """For each rank: this one's shards of that one's pieces, and its parts of this one's."""
+        """Two lists for each rank r, of the views that are exchanged with it.
+
+        The first has our shards of the pieces that r owns, and the second r's parts of `mine`.
+        """
         theirs: list[list[Tensor]] = [[] for _ in range(self.ranks)]
         own: list[list[Tensor]] = [[] for _ in range(self.ranks)]
         for piece in bucket:
@@ -168,7 +166,7 @@ class _SharedStep:
         transaction.advance(copies, {})
         for pieces, copy in zip(alike.values(), copies, strict=True):
             for i, piece in enumerate(pieces):
-                for name in piece.batch.entries:
+                for name in self._state_names(piece.batch):
                     if name in mine[piece]:
                         mine[piece][name] = copy.states[i][name]
                     else:
@@ -180,30 +178,27 @@ class _SharedStep:
         batch, members = pieces[0].batch, list[Member]()
         for piece in pieces:
             whole, state = mine[piece], dict(batch.states[piece.member])
-            for name in state.keys() & batch.entries.keys():
+            for name in state.keys() & self._state_names(batch):
                 known = whole.get(name)
                 state[name] = (
                     self._replicated(piece, self.old, name).clone() if known is None else known
                 )
             members.append((whole[_PARAM], batch.names[piece.member], whole[_GRAD], state))
-        copy = Batch(batch.group, Constraint(batch.constraint.manifold), batch.geometry, members)
-        copy.touched = batch.touched
-        if batch.capturable:
-            copy.tallies = [batch.tallies[piece.member].clone() for piece in pieces]
-        copy.prepare(self.rule)
-        return copy
+        tallies = [batch.tallies[piece.member].clone() for piece in pieces if batch.capturable]
+        kind = batch.group, Constraint(batch.constraint.manifold), batch.geometry
+        return Batch(*kind, members, batch.rule, batch.touched, tallies, Memo())
 
     def _replicated(self, piece: Piece, among: dict[Batch, Any], name: str) -> Tensor:
         """The piece's part of a tensor that every rank holds whole, such as Adam's moments."""
         t = among[piece.batch][name][piece.member]
-        if piece.shape == piece.batch.xs[0].shape:
+        if piece.shape == piece.batch.matrices.shape:
             return t
         return t.view(-1, 1, 1).narrow(
             0, piece.start // (piece.size // piece.shape[0]), piece.shape[0]
         )
 
     def _share_replicated(self) -> None:
-        """Only an owner has filled in its part, so a sum gives every rank all of them."""
+        """Give every rank the new replicated tensors, as the sum of their owners' parts."""
         tensors = [
             t
             for batch, named in self.new.items()
@@ -230,12 +225,16 @@ def _sharding_axis(param: Any) -> int | None:
     return axis if param.placements[axis].dim == 0 else None
 
 
+def _sharded_like(g: Tensor, param: Tensor) -> Tensor:
+    return g if is_sharded(g) else shard_like(g.to_dense(), param)
+
+
 def _flat(t: Any) -> Tensor:
     return t.to_local().resolve_conj().reshape(-1).contiguous() if is_sharded(t) else t
 
 
 def agree(faults: list[Exception], sharded: Iterable[Any]) -> None:
-    """If any rank has found a fault, give every rank one."""
+    """Add the other ranks' faults to this one's, so that all of them raise or none does."""
     devices = {p.device_mesh: p.device for p in sharded}
     groups = [
         (group, device) for mesh, device in devices.items() for group in mesh.get_all_groups()

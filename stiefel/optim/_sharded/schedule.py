@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 
 
 def buckets(batches: list[Batch], ranks: int) -> list[list[Piece]]:
-    """The dearest pieces first, each to the rank with the least work so far."""
+    """The pieces that step at one time. The dearest come first, each to the least busy rank."""
     total = sum(p.numel() for batch in batches for p in batch.params)
     room = min(max(total // (ranks * _COPIES), _LEAST), _MOST)
     pieces = [piece for batch in batches for piece in _pieces(batch, ranks, room)]
@@ -62,7 +62,7 @@ def buckets(batches: list[Batch], ranks: int) -> list[list[Piece]]:
 
 
 def _pieces(batch: Batch, ranks: int, room: int) -> Iterator[Piece]:
-    shape = tuple(batch.xs[0].shape)
+    shape = tuple(batch.matrices.shape)
     # A capturable parameter is skipped as a whole, so one rank must see all of it.
     divisible = isinstance(batch.geometry, OrthonormalGeometry) and not batch.capturable
     for member in range(len(batch.params)):

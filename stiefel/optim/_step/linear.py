@@ -5,19 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base import internals
-from .plan import Operands, Plan, Proposal
+from ..._base.internals import foreach, fused_adamw_
+from .plan import Plan, Proposal
 
 
 class InPlace(Proposal):
     """A finite gradient can't fail here, so the work waits for `commit` and needs no copies."""
-
-    @staticmethod
-    def takes(plan: Plan, operands: Operands) -> bool:
-        return operands.geometry.linear
-
-    def propose(self) -> None:
-        """Nothing can fail."""
 
     def commit(self) -> None:
         plan, xs, state = self.plan, self.operands.xs, self.operands.state
@@ -31,27 +24,26 @@ class InPlace(Proposal):
         if plan.maximize or xs[0].is_complex():
             gs = [(-g if plan.maximize else g).resolve_conj() for g in gs]
         if plan.decay:
-            gs = internals.foreach_add(gs, xs, alpha=plan.decay)
+            gs = foreach.add(gs, xs, alpha=plan.decay)
         if plan.moments:
             _adapt_(plan, *map(real_views, (xs, gs, *state)))
         else:
             if plan.momentum:
                 (ms,) = state
-                internals.foreach_mul_(ms, plan.keep)
+                foreach.mul_(ms, plan.keep)
                 _add_scaled_(ms, gs, plan.add)
-                gs = internals.foreach_add(gs, ms, alpha=plan.keep) if plan.nesterov else ms
+                gs = foreach.add(gs, ms, alpha=plan.keep) if plan.nesterov else ms
             _add_scaled_(xs, gs, -plan.size)
         self.operands.geometry.confine_(xs[0])
 
 
 def _adapt_(plan: Plan, xs: Any, gs: Any, ms: Any, vs: Any, peaks: Any = None) -> None:
+    """Adam's step."""
     if _fuses(plan, [*xs, *gs], [*ms, *vs, *(peaks or ())]):
         # The plan has its corrections for bias, so torch gets a step number that needs none.
-        lr, steps = (
-            plan.size * plan.root_bias,
-            [xs[0].new_full((), 1e18, dtype=torch.float32)] * len(xs),
-        )
-        return internals.fused_adamw_(
+        steps = [xs[0].new_full((), 1e18, dtype=torch.float32)] * len(xs)
+        lr = plan.size * plan.root_bias
+        return fused_adamw_(
             *(xs, gs, ms, vs, peaks or [], steps),
             lr=lr,
             beta1=plan.keep,
@@ -62,19 +54,19 @@ def _adapt_(plan: Plan, xs: Any, gs: Any, ms: Any, vs: Any, peaks: Any = None) -
             maximize=False,
         )
     if plan.shrink is not None:
-        internals.foreach_mul_(xs, 1 - plan.shrink)
-    internals.foreach_lerp_(ms, gs, 1 - plan.keep)
-    internals.foreach_mul_(vs, plan.beta2)
-    internals.foreach_addcmul_(vs, gs, gs, 1 - plan.beta2)
+        foreach.mul_(xs, 1 - plan.shrink)
+    foreach.lerp_(ms, gs, 1 - plan.keep)
+    foreach.mul_(vs, plan.beta2)
+    foreach.addcmul_(vs, gs, gs, 1 - plan.beta2)
     if peaks:
-        internals.foreach_maximum_(peaks, vs)
-    roots = internals.foreach_sqrt(peaks or vs)
-    internals.foreach_div_(roots, plan.root_bias)
-    internals.foreach_add_(roots, plan.eps)
+        foreach.maximum_(peaks, vs)
+    roots = foreach.sqrt(peaks or vs)
+    foreach.div_(roots, plan.root_bias)
+    foreach.add_(roots, plan.eps)
     if isinstance(plan.size, Tensor):
-        _add_scaled_(xs, internals.foreach_div(ms, roots), -plan.size)
+        _add_scaled_(xs, foreach.div(ms, roots), -plan.size)
     else:
-        internals.foreach_addcdiv_(xs, ms, roots, -plan.size)
+        foreach.addcdiv_(xs, ms, roots, -plan.size)
 
 
 def _fuses(plan: Plan, given: list[Tensor], state: list[Tensor]) -> bool:
@@ -87,9 +79,9 @@ def _fuses(plan: Plan, given: list[Tensor], state: list[Tensor]) -> bool:
 def _add_scaled_(ys: list[Tensor], xs: Any, scale: float | Tensor) -> None:
     """y ← y + scale·x for each pair."""
     if isinstance(scale, Tensor):
-        internals.foreach_add_(ys, internals.foreach_mul(xs, scale))
+        foreach.add_(ys, foreach.mul(xs, scale))
     else:
-        internals.foreach_add_(ys, xs, alpha=scale)
+        foreach.add_(ys, xs, alpha=scale)
 
 
 def real_views(tensors: list[Tensor]) -> list[Tensor]:

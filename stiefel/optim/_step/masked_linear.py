@@ -1,13 +1,14 @@
-"""The step in a linear space that no read will check, for any number of parameters at once."""
+"""The step in a linear space that no read will check, for a capturable group."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._base import internals
+from ..._base.internals import copy_all_, foreach
 from .linear import real_views
-from .plan import Operands, Plan, Proposal
+from .operands import Operands
+from .plan import Plan, Proposal
 
 _SMALL = 1 << 16  # entries, below which a call costs more than copying them
 _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
@@ -16,61 +17,58 @@ _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 class MaskedInPlace(Proposal):
     """A parameter that may not step gets a zero gradient, and coefficients that change nothing."""
 
-    @staticmethod
-    def takes(plan: Plan, operands: Operands) -> bool:
-        return operands.geometry.linear
-
-    def propose(self) -> None:
-        assert self.operands.allowed is not None
-        self.moved = self.operands.allowed
+    def __init__(self, plan: Plan, operands: Operands) -> None:
+        super().__init__(plan, operands)
+        assert plan.allowed is not None
+        self.moved, self.packing = plan.allowed, _Packing(real_views(operands.xs))
+        self.on = self.moved.to(operands.xs[0].dtype.to_real())  # 1 where it moves, and else 0
 
     def commit(self) -> None:
-        plan, operands = self.plan, self.operands
+        plan, operands, packing = self.plan, self.operands, self.packing
         gs: Any = [g.to_dense().resolve_conj().resolve_neg() for g in operands.gs]
         stored = [real_views(tensors) for tensors in (operands.xs, *operands.state)]
-        self.packing = packing = _Packing(stored[0])
         xs, *state = packed = list(map(packing.pack, stored))
         gs = packing.pack(real_views(gs))
         if plan.maximize:
-            gs = internals.foreach_mul(gs, -1)
+            gs = foreach.mul(gs, -1)
         if plan.decay:
-            gs = internals.foreach_add(gs, xs, alpha=plan.decay)
+            gs = foreach.add(gs, xs, alpha=plan.decay)
         # Multiplying the bits by zero clears a NaN too.
-        bits, self.on = _INTEGERS[xs[0].dtype], self.moved.to(xs[0].dtype)
-        cleared = internals.foreach_mul(
-            [g.view(bits) for g in gs], packing.each(self.moved.to(bits))
-        )
+        bits = _INTEGERS[xs[0].dtype]
+        cleared = foreach.mul([g.view(bits) for g in gs], packing.each(self.moved.to(bits)))
         gs = [g.view(xs[0].dtype) for g in cleared]
         direction = self._adapt(xs, gs, *state) if plan.moments else self._follow(gs, *state)
-        internals.foreach_addcmul_(xs, direction, self._or_zero(plan.size), -1)
+        foreach.addcmul_(xs, direction, self._or_zero(plan.size), -1)
         packing.unpack(stored, packed)
         if not operands.geometry.unconstrained:
             (x,) = operands.xs
             operands.geometry.confine_(confined := x.clone())
-            internals.copy_all_([x], [torch.where(self.moved.reshape(()), confined, x)])
+            copy_all_([x], [torch.where(self.moved.reshape(()), confined, x)])
 
     def _follow(self, gs: list[Tensor], ms: list[Tensor] | None = None) -> Any:
+        """Update SGD's momentum, and return the direction."""
         plan = self.plan
         if ms is None:
             return gs
-        internals.foreach_mul_(ms, self._or_one(plan.keep))
-        internals.foreach_addcmul_(ms, gs, self._or_zero(plan.add))
-        return internals.foreach_add(gs, ms, alpha=plan.keep) if plan.nesterov else ms
+        foreach.mul_(ms, self._or_one(plan.keep))
+        foreach.addcmul_(ms, gs, self._or_zero(plan.add))
+        return foreach.add(gs, ms, alpha=plan.keep) if plan.nesterov else ms
 
     def _adapt(self, xs: Any, gs: Any, ms: Any, vs: Any, peaks: Any = None) -> Any:
+        """Decay the weights, update Adam's moments, and return the direction."""
         plan, each = self.plan, self.packing.each
         if plan.shrink is not None:
-            internals.foreach_mul_(xs, each(1 - self.on * _flat(plan.shrink)))
-        internals.foreach_lerp_(ms, gs, self._or_zero(1 - plan.keep))
-        internals.foreach_mul_(vs, self._or_one(plan.beta2))
-        internals.foreach_addcmul_(vs, internals.foreach_mul(gs, 1 - plan.beta2), gs)
+            foreach.mul_(xs, each(1 - self.on * _flat(plan.shrink)))
+        foreach.lerp_(ms, gs, self._or_zero(1 - plan.keep))
+        foreach.mul_(vs, self._or_one(plan.beta2))
+        foreach.addcmul_(vs, foreach.mul(gs, 1 - plan.beta2), gs)
         if peaks:
-            internals.foreach_maximum_(peaks, vs)
-        roots = internals.foreach_sqrt(peaks or vs)
+            foreach.maximum_(peaks, vs)
+        roots = foreach.sqrt(peaks or vs)
         if isinstance(plan.root_bias, Tensor):
-            internals.foreach_div_(roots, each(plan.root_bias.reshape(-1)))
-        internals.foreach_add_(roots, each(1 - self.on + plan.eps))  # no 0/0 where nothing moves
-        return internals.foreach_div(ms, roots)
+            foreach.div_(roots, each(plan.root_bias.reshape(-1)))
+        foreach.add_(roots, each(1 - self.on + plan.eps))  # no 0/0 where nothing moves
+        return foreach.div(ms, roots)
 
     def _or_one(self, value: float) -> list[Tensor]:
         return self.packing.each(torch.ones_like(self.on).masked_fill(self.moved, value))
@@ -80,7 +78,10 @@ class MaskedInPlace(Proposal):
 
 
 class _Packing:
-    """Joins the small tensors of a list, since torch takes those with own coefficients in turn."""
+    """Joins the small tensors of a list into one.
+
+    Where each tensor has a coefficient of its own, torch's foreach makes a call for each.
+    """
 
     def __init__(self, tensors: list[Tensor]) -> None:
         small = [i for i, t in enumerate(tensors) if t.numel() < _SMALL]
@@ -106,7 +107,7 @@ class _Packing:
             targets = [tensors[i] for tensors in lists for i in self.small]
             parts = [part for joined, *_ in packed for part in joined.split(self.sizes)]
             values = [part.view(t.shape) for part, t in zip(parts, targets, strict=True)]
-            internals.copy_all_(targets, values)
+            copy_all_(targets, values)
 
 
 def _flat(value: float | Tensor) -> float | Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._base.internals import has_values
-from ...constraints._layout import is_sharded
+from ...constraints._layout import local
 from ...sparse._entries import stored_values
 from .batch import Batch
 
@@ -21,14 +21,16 @@ class _Extent(NamedTuple):
     adds: bool  # whether it steps by adding in place, so that two updates both survive
 
 
-def require_separate(batches: list[Batch]) -> None:
-    """Raise if two parameters have an entry in common. Disjoint views of one buffer are fine."""
+def require_separate(batches: list[Batch], in_place: bool = True) -> None:
+    """Raise if two parameters have an entry in common, unless both add their steps `in_place`."""
     extents = []
     for batch in batches:
-        adds = batch.geometry.linear and batch.direct and not batch.capturable
+        geometry = batch.geometry
+        entrywise = geometry.unconstrained or (geometry.linear and not geometry.overridden)
+        adds = in_place and entrywise and batch.direct and not batch.capturable
         adds = adds and batch.params[0].is_cpu  # a GPU updates all of them at once
         for param, name in zip(batch.params, batch.names, strict=True):
-            t = stored_values(param.to_local() if is_sharded(param) else param)  # type: ignore[attr-defined]
+            t = stored_values(local(param))
             if has_values(t) and t.numel() and (start := t.data_ptr()):
                 last = sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
                 extents.append(_Extent(start, start + (last + 1) * t.itemsize, t, name, adds))

@@ -1,15 +1,12 @@
-"""What a rule asks for, what it acts on, and what a back end answers."""
+"""What a rule asks for, and what a back end answers."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..._base.internals import copy_all_
-from ...manifolds.base import Geometry
+from .operands import Operands
 
 
 class Plan(NamedTuple):
@@ -28,6 +25,7 @@ class Plan(NamedTuple):
             g is a direction from elsewhere, and r is its tangent part whatever the metric.
         careful: whether to cope with any finite g, and with an x that is off by rounding.
         unread: whether nothing may be read, so that a parameter that fails must stay as it is.
+        allowed: for an `unread` plan, whether each parameter may step, if that has been worked out.
     """
 
     size: float | Tensor
@@ -45,54 +43,11 @@ class Plan(NamedTuple):
     direction: Literal["gradient", "spectral", "given"] = "gradient"
     careful: bool = False
     unread: bool = False
-
-
-class Operands:
-    """Parameters of one kind, as plain tensors in the working precision.
-
-    Attributes:
-        xs, gs: each parameter's numbers, and their gradient.
-        state: each parameter's m, then its v, then v's maximum: those that the plan names.
-        scratch: memory that a back end keeps from one step to the next.
-        allowed: for an `unread` plan, whether each parameter may step, if that has been worked out.
-    """
-
-    geometry: Geometry
-    xs: list[Tensor]
-    gs: list[Tensor]
-    state: list[list[Tensor]]
-    scratch: Tensor | None = None
     allowed: Tensor | None = None
 
-    @property
-    def step(self) -> int | Tensor:
-        """The number of this step, from 1. In a capturable group, one for each parameter."""
-        raise NotImplementedError
 
-    @cached_property
-    def x(self) -> Tensor:
-        return stack(self.xs)
-
-    @cached_property
-    def g(self) -> Tensor:
-        return stack(self.gs)
-
-    def spread(self, values: Tensor) -> Tensor:
-        """One value a parameter, shaped to broadcast against `x`."""
-        return values.reshape(() if len(values) == 1 else (-1, *[1] * self.xs[0].ndim))
-
-    def each(self, values: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
-        """One value a parameter, from a stack with one or more for each."""
-        rows = values.reshape(len(self.xs), -1)
-        return rows.squeeze(1) if rows.shape[1] == 1 else reduce(rows, 1)
-
-    def finite(self, *stacked: Tensor) -> Tensor:
-        """For each parameter, whether its parts of the tensors are finite."""
-        return torch.stack([self.each(t.isfinite(), torch.all) for t in stacked]).all(0)
-
-
-class Proposal(ABC):
-    """A back end's step, computed on the side. It reads nothing, and writes only in `commit`.
+class Proposal:
+    """A back end's step. Building it reads nothing from a device, and only `commit` writes.
 
     Attributes:
         probes: the scalars that `accepts` needs from the device.
@@ -109,22 +64,13 @@ class Proposal(ABC):
     def __init__(self, plan: Plan, operands: Operands) -> None:
         self.plan, self.operands = plan, operands
 
-    @staticmethod
-    @abstractmethod
-    def takes(plan: Plan, operands: Operands) -> bool:
-        """Whether this back end can take the step."""
-
-    @abstractmethod
-    def propose(self) -> None:
-        """Compute the step."""
-
     def accepts(self, readings: list[float]) -> bool:
         """Whether the result can be trusted, given the values of the `probes`."""
         return True
 
-    def tries_again(self, readings: list[float]) -> bool:
-        """After a refusal: propose afresh, if a dearer way may succeed."""
-        return False
+    def second_try(self, readings: list[float]) -> "Proposal | None":
+        """After a refusal: the step by a dearer way, if there is one that may succeed."""
+        return None
 
     def commit(self) -> None:
         """Write the result to the operands."""
@@ -136,6 +82,8 @@ class Proposal(ABC):
         )
 
 
-def stack(tensors: list[Tensor]) -> Tensor:
-    """The tensors as one batch. A single tensor is left as it is, which saves a copy."""
-    return tensors[0] if len(tensors) == 1 else torch.stack(tensors)
+class Idle(Proposal):
+    """No step. The batch only gets its first state."""
+
+    def commit(self) -> None:
+        pass

@@ -20,7 +20,8 @@ class Batch:
     geometry = constraint.geometry
 
     def __init__(self, count, *shape):
-        self.params = self.xs = [torch.empty(shape, device="meta")] * count
+        self.matrices = torch.empty(shape, device="meta")
+        self.params = [self.matrices] * count
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 8, 64])

@@ -5,7 +5,11 @@ import torch
 
 from stiefel import Stiefel
 from stiefel.manifolds.base import geometry_of
-from stiefel.optim._step import Composed, Fused, Operands, Plan, propose
+from stiefel.optim._step.back_ends import propose
+from stiefel.optim._step.composed import Composed
+from stiefel.optim._step.fused import Fused
+from stiefel.optim._step.operands import Operands
+from stiefel.optim._step.plan import Plan
 from tests.helpers import dense_cayley, exact, point
 
 PLANS = {
@@ -17,11 +21,9 @@ PLANS = {
 
 
 def operands(manifold, x, plan):
-    made = Operands()
-    made.geometry, made.xs = geometry_of(manifold), [x.clone()]
     moments = [x.real[..., :1, :1] * 0 for _ in plan.moments]
-    made.state = [[t] for t in (x * 0, *moments)] if plan.momentum else []
-    return made
+    state = [[t] for t in (x * 0, *moments)] if plan.momentum else []
+    return Operands(geometry_of(manifold), [x.clone()], [], state)
 
 
 def take(proposal):
@@ -42,7 +44,6 @@ def test_the_fused_step_is_the_composed_one(device, retraction, metric, shape, c
             fused.g = composed.g = torch.randn_like(x)
             before = fused.x.clone()
             for proposal in Fused(plan._replace(careful=careful), fused), Composed(plan, composed):
-                proposal.propose()
                 take(proposal)
             if retraction == "cayley" and not (careful or plan.nesterov):
                 # Its transport is another, so it goes on from the composed step's momentum.

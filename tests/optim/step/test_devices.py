@@ -10,7 +10,7 @@ import stiefel
 from stiefel import Euclidean, Grassmann, SpecialOrthogonal, Stiefel
 from stiefel._base import devices
 from stiefel._numerics import linalg
-from stiefel.optim._step import transaction
+from stiefel.optim._step import guard
 from stiefel.optim._step.accelerated import Accelerated
 from tests.helpers import DTYPES, dense_cayley, exact, guarantee, orthogonality_error, point
 
@@ -53,13 +53,13 @@ class Calls(TorchDispatchMode):
 @pytest.fixture
 def reads(monkeypatch):
     """The device of each read."""
-    found, read = [], transaction.read
+    found, read = [], guard.read
 
     def counted(probes):
         found.extend({probe.device.type for probe in probes})
         return read(probes)
 
-    monkeypatch.setattr(transaction, "read", counted)
+    monkeypatch.setattr(guard, "read", counted)
     return found
 
 
@@ -225,7 +225,7 @@ class LikeMps(Calls):
 @pytest.mark.parametrize("mode", ["trusted", "refused", "capturable"])
 def test_mps_gets_only_what_it_has(monkeypatch, name, mode):
     monkeypatch.setattr(devices, "_MPS", "meta")  # torch can't fake MPS where it isn't built in
-    monkeypatch.setattr(transaction, "_require", lambda *_: None)  # which reads values
+    monkeypatch.setattr(guard, "_require", lambda *_: None)  # which reads values
     if mode == "refused":
         monkeypatch.setattr(Accelerated, "accepts", lambda *_: False)
     with FakeTensorMode(), LikeMps():

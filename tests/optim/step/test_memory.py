@@ -40,7 +40,7 @@ def peak(make, shape):
             x.data.mul_(1 + drift)
             optimizer.step(grads=[g])
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
-    untouched = min(8 * x.nbytes, 31 << 20)  # the block that `Composed` shows to the allocator
+    untouched = min(8 * x.nbytes, 31 << 20)  # the block of `_keep_freed_memory`
     sizes = [e.nbytes() for e in events if e.name() == "[memory]" and abs(e.nbytes()) != untouched]
     return max(accumulate(sizes)) / x.nbytes
 
@@ -65,8 +65,8 @@ def test_all_optimizers_share_one_bounded_room(monkeypatch):
     assert library.room(0).nbytes <= 9e6 * torch.get_num_threads()
 
 
-def test_a_large_parameter_keeps_no_scratch_between_steps():
+def test_a_large_parameter_keeps_no_memory_between_steps():
     x = Stiefel().random(2048, 256)
     optimizer = StiefelSGD([x], 1e-3, 0.9)
     optimizer.step(grads=[torch.randn_like(x)])
-    assert [scratch for _, scratch in optimizer._seen.values()] == [None]
+    assert [memo.kernel_results for memo in optimizer._stepper.memos.values()] == [None]

@@ -1,48 +1,32 @@
-"""The step on large CPU matrices: `Fused`, with the kernel's cache-blocked products."""
+"""The kernel's cache-blocked products, for the step on large real matrices."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..._kernel import library
-from ..._numerics.products import Products, by_columns
-from .fused import Fused
-from .plan import Operands, Plan
+from .._numerics.products import Products, by_columns
+from . import library
 
 _FEWEST_COLUMNS = 32  # below this, packing the operands takes longer than the product
 _MOST_RESOLVED = 128  # the size of the kernel's room for `resolve`
 
 
-class Blocked(Fused):
-    """MKL, torch's BLAS on x86, offers no half products, and is slow on AMD's processors.
+class BlockedProducts(Products):
+    """Products that compute half of a symmetric result, which MKL, torch's BLAS on x86, doesn't.
 
-    On Intel's it is up to a tenth faster at a whole product, and keeps those.
+    MKL is slow on AMD's processors. On Intel's it is up to a tenth faster at a whole product, and
+    keeps those. Operands that aren't plain stacks of matrices go to torch too.
     """
 
     @staticmethod
-    def takes(plan: Plan, operands: Operands) -> bool:
-        x = operands.xs[0]
-        return (
-            library.has_blocks
-            and library.serves(x, operands.gs)
-            and x.is_floating_point()
-            and min(x.shape[-2:]) >= _FEWEST_COLUMNS
-            and not plan.careful
-            and Fused.takes(plan, operands)
-        )
+    def takes(x: Tensor) -> bool:
+        """Whether these are quicker than torch's for the step of `x`, which the kernel can read."""
+        return library.has_blocks and x.is_floating_point() and min(x.shape[-2:]) >= _FEWEST_COLUMNS
 
-    def propose(self) -> None:
-        self.products = _Packed(self.operands)
-        super().propose()
-
-
-class _Packed(Products):
-    """Each falls back to torch for operands that aren't plain stacks of matrices."""
-
-    def __init__(self, operands: Operands) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         self.native, threads = library.module, torch.get_num_threads()
-        self.setting = library.level, operands.xs[0].dtype == torch.float32, threads
+        self.setting = library.level, dtype == torch.float32, threads
         self.room = library.room(self.native.packing_bytes(threads))
 
     def product(
