@@ -33,19 +33,19 @@ next_node_number = torch.autograd._get_sequence_nr
 class foreach:
     """Operations on each tensor of a list, in one call."""
 
-    add = staticmethod(torch._foreach_add)
-    add_ = staticmethod(torch._foreach_add_)
-    addcdiv_ = staticmethod(torch._foreach_addcdiv_)
-    addcmul_ = staticmethod(torch._foreach_addcmul_)
-    div = staticmethod(torch._foreach_div)
-    div_ = staticmethod(torch._foreach_div_)
-    lerp_ = staticmethod(torch._foreach_lerp_)
-    maximum_ = staticmethod(torch._foreach_maximum_)
-    mul = staticmethod(torch._foreach_mul)
-    mul_ = staticmethod(torch._foreach_mul_)
-    norm = staticmethod(torch._foreach_norm)
-    sqrt = staticmethod(torch._foreach_sqrt)
-    sub = staticmethod(torch._foreach_sub)
+    add = torch._foreach_add
+    add_ = torch._foreach_add_
+    addcdiv_ = torch._foreach_addcdiv_
+    addcmul_ = torch._foreach_addcmul_
+    div = torch._foreach_div
+    div_ = torch._foreach_div_
+    lerp_ = torch._foreach_lerp_
+    maximum_ = torch._foreach_maximum_
+    mul = torch._foreach_mul
+    mul_ = torch._foreach_mul_
+    norm = torch._foreach_norm
+    sqrt = torch._foreach_sqrt
+    sub = torch._foreach_sub
 
 
 def copy_all_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:

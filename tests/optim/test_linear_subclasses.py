@@ -59,12 +59,16 @@ def counting(parent, name, calls):
 
 
 @each_rule
+@pytest.mark.filterwarnings("ignore:this AdamW has no constrained")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize(("parent", "arguments"), [(Euclidean, ()), (SparseSupport, (MASK,))])
-def test_a_method_that_calls_its_parents_changes_nothing(device, rule, name, parent, arguments):
+def test_a_method_that_calls_its_parents_changes_nothing(
+    device, rule, dtype, name, parent, arguments
+):
     runs, calls = [], []
     for kind in (parent, counting(parent, name, calls)):
-        layer = layer_on(kind(*arguments), device)
+        layer = layer_on(kind(*arguments), device, dtype)
         optimizer = RULES[rule](layer)
         calls.clear()
         runs.append(train(layer, optimizer))

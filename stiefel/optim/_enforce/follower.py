@@ -11,6 +11,7 @@ from ..._base.internals import foreach, version
 from ..._base.precision import working
 from ...constraints._layout import is_sharded, local, shard_like
 from ...constraints._record import parameters_of
+from ...manifolds import Euclidean
 from ...sparse._entries import dense, stored_values
 from .._groups import Group, params_of
 from .._parameters import check_parameter
@@ -27,6 +28,7 @@ class Follower:
     """Follows the moves that another optimizer makes on its constrained parameters.
 
     Attributes:
+        like_free: the weights on subclasses of `Euclidean`, which keep their dtype and their decay.
         versions: each weight's count of writes after our last step, to notice the user's own.
         priming: whether this step only makes the other optimizer's state.
         starts: during a step, each stand-in's first value.
@@ -45,6 +47,9 @@ class Follower:
         for param, constraint in self.constrained.items():
             foreign.require_dense(optimizer, param, self.names[param])
             check_parameter(param, self.names[param], constraint, values=False)
+        self.like_free = {
+            p for p, c in self.constrained.items() if isinstance(c.manifold, Euclidean)
+        }
         self.versions: dict[Tensor, int] = {}
         self.priming = False
         self.starts: dict[Tensor, Tensor] = {}
@@ -64,7 +69,8 @@ class Follower:
             check_parameter(param, self.names[param], self.constrained[param], not self.priming)
         for param in stepping:
             if working(param.dtype) != param.dtype:
-                master = foreign.widened_state(optimizer.state.get(param, {}), param)
+                state = {} if param in self.like_free else optimizer.state.get(param, {})
+                master = foreign.widened_state(state, param)
                 self.masters[param] = {} if master is None else {"step": 1, "master": master}
         if touched:
             require_separate(self._batches(stepping), in_place=False)
@@ -94,7 +100,7 @@ class Follower:
                 ) from None
             self.versions.update((p, version(p)) for p in stand_ins)
         for param, start in zip(stand_ins, starts, strict=True):
-            if working(param.dtype) != param.dtype:
+            if stand_ins[param].dtype != param.dtype:
                 states[param][foreign.MASTER] = self.masters[param].get("master", start)
 
     def _checked_size(self) -> float:
@@ -139,8 +145,9 @@ class Follower:
         found = {}
         for param, x, r in zip(batch.params, operands.xs, gradients, strict=True):
             self.starts[param] = _shaped_like(x, param)
-            found[param] = self.starts[param].detach().clone()
-            found[param].grad = _shaped_like(r, param)
+            dtype = param.dtype if param in self.like_free else x.dtype
+            found[param] = self.starts[param].detach().to(dtype, copy=True)
+            found[param].grad = _shaped_like(r, param).to(dtype)
         return found
 
 

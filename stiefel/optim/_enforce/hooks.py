@@ -19,7 +19,6 @@ from ..._base.internals import never_compiled
 from ..._base.precision import full_precision
 from ...constraints._layout import Constraint
 from ...constraints._record import constrained, edit_count, require_module
-from ...manifolds import Euclidean
 from .._groups import constraints_of, params_of
 from ..base import _ManifoldOptimizer
 from . import foreign
@@ -119,14 +118,11 @@ class _Enforcer:
             self.follower, self.marks = Follower(optimizer, self.modules), marks
         with torch.inference_mode(False), torch.no_grad(), full_precision():
             stand_ins = self.follower.stand_ins(optimizer)
-        # Weight decay leaves a constrained weight alone, but not one on a subclass of `Euclidean`.
-        decays = {
-            p: isinstance(self.follower.constrained[p].manifold, Euclidean) for p in stand_ins
-        }
-        for group, decay in product(optimizer.param_groups, (False, True)):
-            if own := [stand_ins[p] for p in group["params"] if decays.get(p) == decay]:
+        for group, decays in product(optimizer.param_groups, (False, True)):
+            params = (p for p in group["params"] if (p in self.follower.like_free) == decays)
+            if own := [stand_ins[p] for p in params if p in stand_ins]:
                 self.groups.append({**group, "params": own})
-                if "weight_decay" in group and not decay:
+                if "weight_decay" in group and not decays:
                     self.groups[-1]["weight_decay"] = 0.0
         for param, stand_in in stand_ins.items():
             self.lent[param], param.grad = (stand_in, param.grad), None
