@@ -1,7 +1,7 @@
 """For `enforce`: makes the stand-ins before another optimizer's step, and our own step after it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -122,7 +122,7 @@ class Follower:
             raise faults[0]
         return size
 
-    def _group(self, params: Iterable[Tensor]) -> Group:
+    def _group(self, params: Collection[Tensor]) -> Group:
         return {
             "params": list(params),
             "param_names": [self.names[p] for p in params],

@@ -77,6 +77,8 @@ class Batch:
         counts: and each one's number of steps so far.
         matrices: a tensor with the shape that the manifold sees, but perhaps with no values.
         direct: whether the operands are the stored tensors, and not views or copies of them.
+        _ready: whether the gradients are also operands as they are.
+        _fresh: the state's entries that this step makes or converts.
         stored: by name, each parameter's state: that of the plan in its order, then the master.
     """
 
@@ -105,11 +107,8 @@ class Batch:
 
         # What holds the parameters' numbers, and so gives the state its shape.
         homes = self.params if is_dense else [stored_values(canonical(first.detach()))]
-        traits = (
-            list(map(_traits, homes))
-            if geometry.unconstrained
-            else [_traits(homes[0])] * len(homes)
-        )
+        differ = geometry.unconstrained  # in shape, which the members of other batches don't
+        traits = list(map(_traits, homes)) if differ else [_traits(homes[0])] * len(homes)
         if any(map(is_zero_tensor, self.grads)):
             self.grads = [g.new_zeros(g.shape) if is_zero_tensor(g) else g for g in self.grads]
         self._ready = self.direct and is_dense and list(map(_traits, self.grads)) == traits
@@ -142,10 +141,9 @@ class Batch:
             if any(g.dtype != self.dtype for g in gs):
                 gs = _entrywise(lambda g: g.to(self.dtype), gs)
         if not self.direct:
-            xs, whole = list(map(load, xs)), () if geometry.linear else self.plan.moments
-            state = {
-                name: ts if name in whole else list(map(load, ts)) for name, ts in state.items()
-            }
+            xs = list(map(load, xs))
+            as_is = () if geometry.linear else self.plan.moments  # which are never cut or sharded
+            state = {n: ts if n in as_is else list(map(load, ts)) for n, ts in state.items()}
         if geometry.linear and not geometry.unconstrained:  # which step one by one
             x, g = geometry.coordinates(xs[0], gs[0])
             xs, gs, pattern = [x], [g], None if xs[0].layout == torch.strided else xs[0].detach()

@@ -20,9 +20,7 @@ def advance(batches: list[Batch], states: States) -> list[Batch]:
 def propose_all(batches: list[Batch], among: list[Batch]) -> dict[Batch, Proposal]:
     """A guarded step for each batch. No two parameters `among` those stepping may share memory."""
     proposals, checked = {}, {}
-    for (
-        batch
-    ) in batches:  # first, since these may wait for other ranks, which a fault must not stop
+    for batch in batches:  # this may wait for other ranks, so it comes before anything that raises
         operands = batch.load()
         if batch.capturable:
             proposals[batch] = guard.unread(batch, operands)
