@@ -43,24 +43,25 @@ class Step:
         results: Tensor | None,
     ) -> None:
         (*batch, rows, columns), dtype = xs[0].shape, xs[0].dtype
+        (p, n), each = sorted((rows, columns)), math.prod(batch)
         self._targets = list(chain(xs, *state))
         self._packed = self._targets + gs
         self._as_given = _is_packed(self._packed)
         if not self._as_given:
             self._packed = [library.packed(t, t.dtype, t.shape) for t in self._packed]
-        pointers = array("Q", map(Tensor.data_ptr, self._packed))
-        if 0 in pointers or any(moments[0].numel() != math.prod(batch) for moments in state[1:]):
+        pointers = list(map(Tensor.data_ptr, self._packed))
+        if 0 in pointers or any(moments[0].numel() != each for moments in state[1:]):
             raise ValueError("a parameter or its state was freed or resized: build a new optimizer")
         layout = (
             *(library.level, dtype.to_real() == torch.float32, dtype.is_complex),
-            *(torch.get_num_threads(), len(state), len(xs), math.prod(batch), rows, columns),
+            *(torch.get_num_threads(), len(state), len(xs), each, rows, columns),
             *(spectral, nesterov),
         )
         self.results = library.at_least(results, library.module.results_bytes(layout))
-        self.is_small = min(rows, columns) <= _MOST_COLUMNS and max(rows, columns) <= _FEW_ROWS
+        self.is_small = p <= _MOST_COLUMNS and n <= _FEW_ROWS
         room = library.room(library.module.room_bytes(layout))
-        self._job = layout, pointers.tobytes(), self.results.data_ptr(), room.data_ptr()
-        self._limits = defect_limits(dtype, min(rows, columns))
+        self._job = layout, array("Q", pointers).tobytes(), self.results.data_ptr(), room.data_ptr()
+        self._limits = defect_limits(dtype, p)
 
     def propose(self, *numbers: float | Tensor) -> bool:
         """Compute the results, and say whether they can be trusted.
@@ -73,9 +74,9 @@ class Step:
     def commit(self) -> None:
         """Write the results to `xs` and `state`."""
         library.module.commit(*self._job)
-        for target, packed in (
-            () if self._as_given else zip(self._targets, self._packed, strict=False)
-        ):
+        if self._as_given:
+            return
+        for target, packed in zip(self._targets, self._packed, strict=False):
             if packed is not target:
                 target.copy_(packed)
 

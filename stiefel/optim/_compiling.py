@@ -115,7 +115,7 @@ def _traced(
     stepper.tallies.update(zip(params, tallies, strict=True))
     # The graph will run outside `full_precision`, so its products must look after themselves.
     with _ExactProducts() if is_lowered() else nullcontext(), full_precision():
-        batches = stepper.batches(groups, grads, known, trusted=True)
+        batches = stepper.batches(groups, grads, known, touched=False)
         transaction.commit(transaction.propose_all(batches, batches), known)
 
 

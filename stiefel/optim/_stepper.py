@@ -1,12 +1,10 @@
 """An optimizer's step, from its groups and their gradients."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.internals import version
 from .._base.precision import full_precision, no_inference
 from ..constraints._layout import is_sharded
 from ._groups import Group
@@ -31,32 +29,32 @@ class Stepper:
 
     def step(self, groups: list[Group], grads: Iterable[Tensor | None], states: States) -> None:
         """Step each parameter that has a gradient, or raise and change nothing."""
-        with no_inference(), torch.no_grad(), full_precision():
+        with no_inference(), torch.set_grad_enabled(False), full_precision():
             batches = self.batches(groups, grads, states)
             sharded = any(is_sharded(batch.params[0]) for batch in batches)
             stepped = (ranks if sharded else transaction).advance(batches, states)
+        self.memos = {}
         for batch in stepped:
-            batch.memo.marks = _marks(batch.params)
-        self.memos = {id(batch.params[0]): batch.memo for batch in stepped}
+            batch.memo.marks = batch.marks()
+            self.memos[id(batch.params[0])] = batch.memo
 
     def batches(
         self,
         groups: list[Group],
         grads: Iterable[Tensor | None],
         states: States,
-        trusted: bool = False,
+        touched: bool | None = None,
     ) -> list[Batch]:
-        """The batches of a step. If `trusted`, the caller has checked the parameters."""
+        """The batches of a step. Pass `touched=False` if the parameters have been checked."""
         batches, grads = [], iter(grads)
         for group in groups:
-            for constraint, geometry, members in sort_alike(group, grads, states):
-                params, _, _, known = zip(*members, strict=True)
-                memo = self.memos.get(id(params[0])) or Memo()
-                touched = not trusted and (memo.marks != _marks(params) or not all(known))
-                tallies = list(map(self._tally, params)) if group["capturable"] else []
-                batches.append(
-                    Batch(group, constraint, geometry, members, self.rule, touched, tallies, memo)
-                )
+            for constraint, geometry, rows in sort_alike(group, grads, states):
+                first = rows[0][0]
+                if geometry.unconstrained or first.numel():
+                    memo = self.memos.get(id(first)) or Memo()
+                    tallies = [self._tally(p) for p, *_ in rows] if group["capturable"] else []
+                    kind = group, constraint, geometry
+                    batches.append(Batch(*kind, rows, self.rule, memo, tallies, touched))
         return batches
 
     def _tally(self, param: Tensor) -> Tensor:
@@ -65,8 +63,3 @@ class Stepper:
             tally = torch.zeros(2, dtype=torch.int64, device=param.device)
         self.tallies[param] = tally if tally.device == param.device else tally.to(param.device)
         return self.tallies[param]
-
-
-def _marks(params: Any) -> list[Any]:
-    """What changes when a parameter is written to, other than through `.data`."""
-    return [*map(id, params), *map(version, params), params[0].shape]

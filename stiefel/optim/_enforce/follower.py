@@ -133,7 +133,7 @@ class Follower:
 
     def _batches(self, params: list[Tensor]) -> list[Batch]:
         grads = [p.grad for p in params]
-        return self.stepper.batches([self._group(params)], grads, self.masters, trusted=True)
+        return self.stepper.batches([self._group(params)], grads, self.masters, touched=False)
 
     def _copies(self, batch: Batch) -> dict[Tensor, Tensor]:
         """The stand-ins of a batch. Their values are also kept in `starts`."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..._base.internals import copy_all_
 from ...constraints._layout import Constraint, is_sharded, local, shard_like
 from .._step import transaction
-from .._step.batch import Batch, Member, States
+from .._step.batch import Batch, Rows, States
 from .._step.operands import Memo
 from .._step.signals import Uninterrupted
 from .schedule import Piece, buckets
@@ -175,7 +175,7 @@ class _SharedStep:
                     self.new[piece.batch][_TALLY][piece.member].copy_(copy.tallies[i])
 
     def _as_batch(self, pieces: list[Piece], mine: dict[Piece, dict[str, Tensor]]) -> Batch:
-        batch, members = pieces[0].batch, list[Member]()
+        batch, rows = pieces[0].batch, Rows()
         for piece in pieces:
             whole, state = mine[piece], dict(batch.states[piece.member])
             for name in state.keys() & self._state_names(batch):
@@ -183,10 +183,10 @@ class _SharedStep:
                 state[name] = (
                     self._replicated(piece, self.old, name).clone() if known is None else known
                 )
-            members.append((whole[_PARAM], batch.names[piece.member], whole[_GRAD], state))
+            rows.append((whole[_PARAM], batch.names[piece.member], whole[_GRAD], state))
         tallies = [batch.tallies[piece.member].clone() for piece in pieces if batch.capturable]
         kind = batch.group, Constraint(batch.constraint.manifold), batch.geometry
-        return Batch(*kind, members, batch.rule, batch.touched, tallies, Memo())
+        return Batch(*kind, rows, batch.rule, Memo(), tallies, batch.touched)
 
     def _replicated(self, piece: Piece, among: dict[Batch, Any], name: str) -> Tensor:
         """The piece's part of a tensor that every rank holds whole, such as Adam's moments."""

@@ -1,5 +1,7 @@
 """The choice of the code that carries out a plan."""
 
+from typing import TypeGuard
+
 from ..._base.devices import is_accelerated
 from ..._kernel import library
 from ..._kernel.products import BlockedProducts
@@ -35,7 +37,7 @@ def propose(plan: Plan, operands: Operands) -> Proposal:
     if plan.careful:  # the back ends below are quick forms, and one of them was just refused
         return Fused(plan, operands)
     if library.serves(x, operands.gs):
-        cayley = isinstance(operands.stiefel.retraction, Cayley) and not geometry.of_spans
+        cayley = isinstance(geometry.retraction, Cayley) and not geometry.of_spans
         if cayley and Step.takes(x, plan.direction == "spectral"):  # torch's calls would dominate
             return Compiled(plan, operands)
         if BlockedProducts.takes(x):  # symmetric products cost half
@@ -45,6 +47,6 @@ def propose(plan: Plan, operands: Operands) -> Proposal:
     return Fused(plan, operands)
 
 
-def is_fusible(geometry: Geometry) -> bool:
+def is_fusible(geometry: Geometry) -> TypeGuard[StiefelGeometry]:
     """Whether these are Stiefel matrices, with none of a user's methods in their step."""
     return isinstance(geometry, StiefelGeometry) and geometry.overridden.isdisjoint(_FUSED)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.devices import is_accelerated
-from ..._base.internals import copy_all_, foreach, is_zero_tensor
+from ..._base.internals import copy_all_, foreach, is_zero_tensor, version
 from ..._base.precision import working
 from ...constraints._layout import Constraint, is_sharded
 from ...manifolds.base import Geometry
@@ -25,7 +25,7 @@ from .plan import Plan, Proposal
 
 States = dict[Tensor, dict[str, Any]]
 Rule = Callable[[Group, "Batch"], Plan]
-Member = tuple[Tensor, str, Tensor, dict[str, Any]]  # a parameter, its name, gradient and state
+Rows = list[tuple[Tensor, str, Tensor, dict[str, Any]]]  # parameter, name, gradient and state
 
 _PLAIN = (Tensor, nn.Parameter)
 _traits = attrgetter("shape", "dtype", "device", "layout")
@@ -33,10 +33,10 @@ _traits = attrgetter("shape", "dtype", "device", "layout")
 
 def sort_alike(
     group: Group, grads: Iterator[Tensor | None], states: States
-) -> list[tuple[Constraint, Geometry, list[Member]]]:
+) -> list[tuple[Constraint, Geometry, Rows]]:
     """The group's parameters that have a gradient, sorted into those that can step together."""
     params, names, capturable = group["params"], names_of(group), group["capturable"]
-    alike: dict[tuple[Any, ...], list[Member]] = {}
+    alike: dict[tuple[Any, ...], Rows] = {}
     kinds: list[Constraint] = []  # a list, because a user's manifold need not be hashable
     geometries: list[Geometry] = []
     last = None
@@ -53,8 +53,6 @@ def sort_alike(
         likeness: Any = p.shape
         if geometry.unconstrained:
             likeness = getattr(p, "device_mesh", None)
-        elif 0 in likeness:
-            continue
         elif not stacks or len(likeness) < 2:
             likeness = id(p)
         elif type(p) not in _PLAIN and is_sharded(p):
@@ -63,7 +61,7 @@ def sort_alike(
         count = None if capturable else state.get("step")
         key = (kind, likeness, type(p), p.dtype, p.device, count, len(state))
         alike.setdefault(key, []).append((p, name, g, state))
-    return [(kinds[key[0]], geometries[key[0]], members) for key, members in alike.items()]
+    return [(kinds[key[0]], geometries[key[0]], rows) for key, rows in alike.items()]
 
 
 class Batch:
@@ -72,7 +70,8 @@ class Batch:
     Building one changes nothing: state that is new joins the optimizer's only in `keep_state`.
 
     Attributes:
-        touched: whether the user may have written to a parameter since its last step.
+        touched: whether the user may have written to a parameter since its last step. Unless
+            that is given, the memo's marks tell.
         tallies: in a capturable group, each parameter's numbers of skipped and shortened steps.
         counts: and each one's number of steps so far.
         matrices: a tensor with the shape that the manifold sees, but perhaps with no values.
@@ -87,17 +86,18 @@ class Batch:
         group: Group,
         constraint: Constraint,
         geometry: Geometry,
-        members: list[Member],
+        rows: Rows,
         rule: Rule,
-        touched: bool,
-        tallies: list[Tensor],
         memo: Memo,
+        tallies: list[Tensor],
+        touched: bool | None = None,
     ) -> None:
         self.group, self.constraint, self.geometry, self.rule = group, constraint, geometry, rule
-        self.touched, self.tallies, self.memo = touched, tallies, memo
-        columns: Iterator[list[Any]] = map(list, zip(*members, strict=True))
+        columns: Iterator[list[Any]] = map(list, zip(*rows, strict=True))
         self.params, self.names, self.grads, self.states = columns
-        first = self.params[0]
+        if touched is None:
+            touched = memo.marks != self.marks() or not all(self.states)
+        self.memo, self.tallies, self.touched, first = memo, tallies, touched, self.params[0]
         if touched:
             constraint.check(first, self.names[0])
         self.capturable, self.dtype = group["capturable"], working(first.dtype)
@@ -131,6 +131,10 @@ class Batch:
         if not self.capturable:
             return int(self.states[0].get("step", 0)) + 1
         return spread(torch.stack(self.counts).to(self.dtype.to_real()) + 1, self.matrices.ndim)
+
+    def marks(self) -> list[Any]:
+        """What changes when a parameter is written to, other than through `.data`."""
+        return [*map(id, self.params), *map(version, self.params), self.params[0].shape]
 
     def load(self) -> Operands:
         """The parameters, gradients and state as plain tensors. Shards may be gathered."""

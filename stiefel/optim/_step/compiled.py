@@ -18,7 +18,7 @@ class Compiled(Proposal):
         if self.step.is_small:
             memo.kernel_results = self.step.results
         numbers = plan.size, plan.keep, plan.add, plan.beta2, plan.root_bias, plan.eps
-        self.trusted = self.step.propose(*numbers, gain_of(plan, operands.stiefel), plan.maximize)
+        self.trusted = self.step.propose(*numbers, gain_of(plan, operands.geometry), plan.maximize)
 
     def accepts(self, readings: list[float]) -> bool:
         return self.trusted

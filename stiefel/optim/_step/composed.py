@@ -92,8 +92,9 @@ def adapt(
 def _keep_freed_memory(size: int) -> None:
     """Have glibc keep a step's temporaries, which the next step would otherwise fault in again.
 
-    It keeps up to twice the largest block that it has seen freed (of at most 32 MiB), so this frees
-    one, which is never touched. `mallopt` is no substitute: it would end that adaptation for the
-    whole process. Nor are buffers of our own, which would be held between steps.
+    Without this a step of 4096 × 64 takes half as long again. glibc keeps up to twice the largest
+    block that it has seen freed (of at most 32 MiB), so this frees one, which is never touched.
+    `mallopt` would end that adaptation for the whole process, and buffers of our own would be held
+    between steps.
     """
     torch.empty(min(size, 31 << 20), dtype=torch.uint8, device="cpu")

@@ -4,6 +4,8 @@ Its stages are `adapt`, `accumulate`, `split`, `orthogonalize`, `resolve`, `move
 kernel's `step.inc` has the same ones.
 """
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
@@ -35,7 +37,7 @@ class Fused(Proposal):
 
     def __init__(self, plan: Plan, operands: Operands, products: Products = TORCH) -> None:
         super().__init__(plan, operands)
-        self.geometry, self.products = operands.stiefel, products
+        self.geometry, self.products = cast(StiefelGeometry, operands.geometry), products
         self.gain = gain_of(plan, self.geometry)
         self.follows = bool(operands.state) and not plan.nesterov and plan.direction != "spectral"
         self.results = self.step(*gather(plan, operands, products.few_calls))
@@ -171,7 +173,7 @@ class Fused(Proposal):
         return 0 * b if self.geometry.of_spans else b - b.mH  # either keeps a NaN
 
 
-def gain_of(plan: Plan, geometry: StiefelGeometry) -> float:
+def gain_of(plan: Plan, geometry: Any) -> float:
     """The factor of the direction's skew part: the metric's for a gradient, and else 1."""
     return geometry.skew_gain if plan.direction == "gradient" else 1.0
 

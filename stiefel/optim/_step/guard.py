@@ -5,6 +5,7 @@ leaves a parameter at fault as it is.
 """
 
 import math
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -35,13 +36,16 @@ _OVERFLOW = (
 
 def checked(loaded: dict[Batch, Operands]) -> dict[Batch, Proposal]:
     """A step that can be trusted for each batch. Raises if one is at fault."""
-    # A curved step's own probes show any fault, so its health is needed only after a write.
-    health = {b: _health(on) if b.geometry.linear or b.touched else [] for b, on in loaded.items()}
-    proposals = {batch: propose(batch.plan, on) for batch, on in loaded.items()}
-    readings = iter(read([t for b in loaded for t in (*proposals[b].probes, *health[b])]))
+    proposals, health, probes = {}, {}, list[Tensor]()
     for batch, operands in loaded.items():
-        probed = [next(readings) for _ in proposals[batch].probes]
-        found = [next(readings) for _ in health[batch]]
+        # A curved step's own probes show any fault, so its health is needed only after a write.
+        health[batch] = _health(operands) if batch.geometry.linear or batch.touched else []
+        proposals[batch] = propose(batch.plan, operands)
+        probes += *proposals[batch].probes, *health[batch]
+    readings = iter(read(probes) if probes else ())
+    for batch, operands in loaded.items():
+        probed = list(islice(readings, len(proposals[batch].probes)))
+        found = list(islice(readings, len(health[batch])))
         proposal = _accepted(proposals.pop(batch), probed)  # which frees one that is refused
         if found or proposal is None:
             found = found or read(_health(operands))

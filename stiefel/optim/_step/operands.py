@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...manifolds.base import Geometry
-from ...manifolds.stiefel import StiefelGeometry
 from ...sparse._entries import values_on, with_values
 
 
@@ -46,11 +45,6 @@ class Operands:
     @cached_property
     def g(self) -> Tensor:
         return stack(self.gs)
-
-    @property
-    def stiefel(self) -> StiefelGeometry:
-        """The geometry, for a back end that is chosen only on Stiefel."""
-        return cast(StiefelGeometry, self.geometry)
 
     def as_tensor(self, entries: Tensor) -> Tensor:
         """What the manifold's methods take for these numbers: with a `pattern`, a sparse tensor."""
