@@ -32,7 +32,7 @@ class Step {
   // A thread's measures of its rows of G and K: sums of squares for Adam, largest entries for Muon.
   enum Measure { OF_G, OF_K, MEASURES };
 
-  // One unit and its buffers.
+  // One unit and its buffers. The loops over rows capture it by value, which saves them an indirection.
   struct Unit {
     long index;
     int thread;
@@ -130,7 +130,7 @@ class Step {
     begin_sum(u, XT);
     if (both) begin_sum(u, XG);
     for (int part = 0; part < parts(); ++part) measure(u, OF_G, part) = measure(u, OF_K, part) = Entry{};
-    for_rows([&](int from, int to, int part) ALWAYS {
+    for_rows([=](int from, int to, int part) ALWAYS {
       const M xr = u.x.slice(from, to), tr = u.t.slice(from, to);
       const M gr = aside && tall ? u.k.slice(from, to) : chunk(u, part, to - from);  // a K aside starts as G
       copy<true>(xs, xr, from, to);
@@ -173,7 +173,7 @@ class Step {
     const Entry turning = skew.squared_norm() * (gain * gain), whole = measured(u, OF_G);
     Entry total = n > p ? turning + whole - xg.squared_norm() : turning;
     if (n > p && !all(total >= T(0.01) * whole)) {  // that difference has too few digits
-      for_rows([&](int from, int to, int part) ALWAYS {
+      for_rows([=](int from, int to, int part) ALWAYS {
         const M gr = chunk(u, part, to - from);
         copy<true>(gs, gr, from, to);
         gr.set_product(&gr, -1, u.x.slice(from, to), xg);
@@ -197,7 +197,7 @@ class Step {
     }
     if (!tall && !aside) return;
     if (tall) begin_sum(u, KK);
-    for_rows([&](int from, int to, int part) ALWAYS {
+    for_rows([=](int from, int to, int part) ALWAYS {
       const M xr = u.x.slice(from, to), tr = u.t.slice(from, to), kr = u.k.slice(from, to);
       tr.set_product(&tr, -1, xr, xt);
       if (!tall) return;
@@ -222,7 +222,7 @@ class Step {
     muon.direction(u.omega, sum(u, KK), z, signal ? 1 / largest : Entry{});
     if (n == p) return true;
     begin_sum(u, KK);
-    for_rows([&](int from, int to, int part) ALWAYS {
+    for_rows([=](int from, int to, int part) ALWAYS {
       const M kr = u.k.slice(from, to), old = chunk(u, part, to - from);
       old.update([](V, V v) { return v; }, kr);
       kr.set_product(nullptr, 1, old, z);
@@ -250,7 +250,7 @@ class Step {
     const T lowering = 1 / T(job.numbers.gain);
     begin_sum(u, DEFECT);
     if (n > SHORT) begin_sum(u, LOST);
-    for_rows([&](int from, int to, int part) ALWAYS {
+    for_rows([=](int from, int to, int part) ALWAYS {
       const M xr = u.x.slice(from, to), tr = u.t.slice(from, to), velocity = chunk(u, part, to - from);
       if (n > p) {
         const M kr = u.k.slice(from, to), shifted = matrix(velocity.data + piece, to - from);
@@ -287,7 +287,7 @@ class Step {
     if (within(e, job.numbers.exact)) return true;
     if (!within(e, job.numbers.mendable)) return false;
     e.mirror();
-    for_rows([&](int from, int to, int part) ALWAYS {
+    for_rows([=](int from, int to, int part) ALWAYS {
       const M yr = u.x.slice(from, to), old = chunk(u, part, to - from);
       old.update([](V, V v) { return v; }, yr);
       yr.set_product(&old, -0.5, old, e);
