@@ -26,20 +26,21 @@ class Bounded(Fused):
 
     def __init__(self, plan: Plan, operands: Operands) -> None:
         super().__init__(plan, operands, _PRODUCTS)
-
-    def step(self, x: Tensor, g: Tensor, state: list[Tensor]) -> list[Tensor]:
-        operands, memo = self.operands, self.operands.memo
-        results = super().step(x, g, state)
-        order, most = _REPAIR[x.dtype.to_real()]
-        results[0], size = _repair(results[0], order)
-        most = min(most, _ROUNDED**2 * min(x.shape[-2:]) ** 0.5)
+        y, memo = self.results[0], operands.memo
+        order, most = _REPAIR[y.dtype.to_real()]
+        most = min(most, _ROUNDED**2 * min(y.shape[-2:]) ** 0.5)
+        self.results[0], size = _repair(y, order)
         size = operands.each(size, torch.amax)
-        if self.plan.allowed is not None:  # remembered, since it is worked out only after a write
+        if plan.allowed is not None:  # remembered, since it is worked out only after a write
             # A refused weight steps again once it is exact. One that is so now is a reflection.
             refused = torch.full_like(size, _EXACT).masked_fill(size <= _EXACT, -1)
-            memo.defect_limits = refused.masked_fill(self.plan.allowed, most)
+            memo.defect_limits = refused.masked_fill(plan.allowed, most)
         self.moved = size <= (most if memo.defect_limits is None else memo.defect_limits)
-        return operands.where(self.moved, results, [x, *state])
+        self.results = operands.where(self.moved, self.results, self.starts)
+
+    def step(self, x: Tensor, g: Tensor, state: list[Tensor]) -> list[Tensor]:
+        self.starts = [x, *state]
+        return super().step(x, g, state)
 
     def resolve(
         self, x: Tensor, k: Tensor | None, a: Tensor, h: float | Tensor
@@ -53,7 +54,7 @@ class Bounded(Fused):
         return self.geometry.retraction.by_products(x, v, self._longest(x))
 
     def check(self, y: Tensor, x: Tensor | None = None) -> None:
-        """Nothing: `step` measures the defect as it repairs it."""
+        """Nothing, since `_repair` measures the defect."""
 
     def _longest(self, x: Tensor) -> float:
         """A radian, times the most by which `_shorten` overestimates a length."""
