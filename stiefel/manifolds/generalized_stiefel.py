@@ -1,6 +1,5 @@
 """Matrices whose columns are orthonormal in the inner product of a positive definite B."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +34,10 @@ class GeneralizedGeometry(OrthonormalGeometry):
             )
         if b.is_complex() and not x.is_complex():
             raise TypeError(f"{name} is real and B is complex: convert it with .to({b.dtype})")
+
+    def noise(self, shape: Any, dtype: Any, device: Any, generator: Any) -> Tensor:
+        b = self.manifold.B
+        return super().noise(shape, dtype or b.dtype, device or b.device, generator)
 
     def matrix(self, like: Tensor) -> Definite:
         """B in the dtype of `like` and on its device."""
@@ -164,6 +167,8 @@ class GeneralizedStiefel(BuiltIn):
     dense B, M = B, the length is tr(VᴴBV), and B's condition number slows nothing down. For a
     sparse B, M is its diagonal, so that B is only ever multiplied.
 
+    A `random` point is uniform if B is dense, and has B's dtype and device unless told.
+
     Args:
         B: a Hermitian positive definite matrix: a dense or sparse tensor, a NumPy array or a SciPy
             sparse matrix. It is copied, and follows each point's dtype and device.
@@ -183,14 +188,3 @@ class GeneralizedStiefel(BuiltIn):
 
     def __reduce__(self) -> tuple[type, tuple[Tensor]]:
         return type(self), (self.B,)
-
-    def random(
-        self,
-        *shape: int | Sequence[int],
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        """A random point, uniform if B is dense. It has B's dtype and device unless told."""
-        dtype, device = dtype or self.B.dtype, device or self.B.device
-        return super().random(*shape, dtype=dtype, device=device, generator=generator)

@@ -1,7 +1,7 @@
 """Matrices whose non-zero entries have fixed places."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +43,10 @@ class SupportGeometry(EuclideanGeometry):
         if "residual" in self.overridden:
             return super().tolerance(dtype)
         return 0.0  # rounding never turns a zero into anything else
+
+    def noise(self, shape: Any, *options: Any) -> Tensor:
+        mask = self.manifold.mask
+        return super().noise(shape if shape or mask is None else mask.shape, *options)
 
     def mask(self, x: Tensor) -> Tensor:
         """The mask of the dense tensor `x`, on its device."""
@@ -110,7 +114,7 @@ class SparseSupport(BuiltIn):
 
     Args:
         mask: for dense tensors, true (or 1) where an entry may be non-zero. It has the tensor's
-            shape, or that of its last dimensions.
+            shape, or that of its last dimensions, and is the default shape of `random`.
     """
 
     mask: Tensor | None = None
@@ -142,15 +146,3 @@ class SparseSupport(BuiltIn):
 
     def __reduce__(self) -> tuple[type, tuple[Tensor | None]]:
         return type(self), (self.mask,)
-
-    def random(
-        self,
-        *shape: int | Sequence[int],
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        """Normal numbers on the mask."""
-        if not shape and self.mask is not None:
-            shape = tuple(self.mask.shape)
-        return super().random(*shape, dtype=dtype, device=device, generator=generator)

@@ -46,14 +46,14 @@ class Point:
 
     @property
     def finite(self) -> Flags:
-        return finite(self.fun) & finite(self.grad_norm)
+        return (abs(self.fun) < math.inf) & (abs(self.grad_norm) < math.inf)
 
     def where(self, flags: Flags, otherwise: "Point") -> "Point":
         """This point for some problems, and another for the rest. A mixture has no `product`."""
+        if flags is True or not some(no(flags)):
+            return self
         if not some(flags):
             return otherwise
-        if not some(no(flags)):
-            return self
         return Point(
             [choose(flags, a, b) for a, b in zip(self.x, otherwise.x, strict=True)],
             where(flags, self.fun, otherwise.fun),

@@ -96,7 +96,7 @@ class Monitor:
     def _give_up(self, among: Flags, status: Any) -> None:
         """End problems that can't go on. Without a `gtol`, a stall at rounding level is success."""
         model, goal = self.model, self.goal
-        if not some(among := among & goal.going):
+        if among is False or not some(among := among & goal.going):
             return
         stalled = among & (status == Status.STALLED) & goal.automatic
         self._calibrate(self.latest, stalled)
@@ -107,7 +107,7 @@ class Monitor:
         self._end(among, status)
 
     def _end(self, among: Flags, status: Any, answer: Point | None = None) -> None:
-        if some(among := among & self.goal.going):
+        if among is not False and some(among := among & self.goal.going):
             self.status = where(among, status, self.status)
             self.goal.going = self.goal.going & no(among)
             self.best = self.best if answer is None else answer.where(among, self.best)

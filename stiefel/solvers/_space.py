@@ -124,6 +124,8 @@ class Space:
         return min((size / step for size, step in lengths if step), default=math.inf)
 
     def residual(self, x: Parts) -> Number:
+        if self.plain:
+            return self.peak(self.quick[0].residual(x[0]))
         each = [self.peak(f.residual(a)) for f, a in zip(self.quick, x, strict=True)]
         return reduce(larger, each)
 
