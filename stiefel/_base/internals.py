@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DispatchMode = TorchDispatchMode
@@ -115,6 +119,16 @@ def is_forward_mode_nested() -> bool:
     return torch._functorch.eager_transforms.JVP_NESTING > 1
 
 
+_own_hooks: set[Callable[..., Any]] = set()
+
+
+def watch_all_optimizers(hook: Callable[..., Any]) -> None:
+    """Call `hook` before every step in the process, though `hooked_on_demand` may skip it."""
+    if hook not in _own_hooks:
+        _own_hooks.add(hook)
+        register_optimizer_step_pre_hook(hook)
+
+
 def hooked_on_demand(func: Callable[..., Any]) -> Callable[..., Any]:
     """torch's wrapper of an optimizer's step, skipped while no hook or profiler is watching.
 
@@ -125,7 +139,8 @@ def hooked_on_demand(func: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(func)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        watched = hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        others = len(_global_optimizer_pre_hooks) > len(_own_hooks)
+        watched = hooks or others or _global_optimizer_post_hooks
         if watched or torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
             return hooked(self, *args, **kwargs)
         return func(self, *args, **kwargs)

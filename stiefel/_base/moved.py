@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-# For each module that a release's pickles name: where each of those names is now.
+# For each module that a release's pickles name: where each of those names is now, and after a
+# colon its new name.
 MOVED = {
     "stiefel._layout": {"Constraint": "stiefel.constraints._layout"},
     "stiefel.constraints": {
         "Members": "stiefel.constraints._groups",
-        "_PickleAlarm": "stiefel.constraints._record",
+        "_PickleAlarm": "stiefel.constraints._holders:Holder",
         "_warn_if_off": "stiefel.constraints._record",
     },
 }
@@ -23,7 +24,8 @@ def finder(module: str) -> Callable[[str], object]:
     def find(name: str) -> object:
         if name not in MOVED[module]:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(MOVED[module][name]), name)
+        home, _, renamed = MOVED[module][name].partition(":")
+        return getattr(importlib.import_module(home), renamed or name)
 
     return find
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
 
 def matching(patterns: str | Sequence[str], names: Collection[str], lack: str) -> list[str]:
     """The names that equal or match a pattern, in which * stands for any text, dots included."""
@@ -20,3 +22,8 @@ def matching(patterns: str | Sequence[str], names: Collection[str], lack: str) -
             )
         found.update(dict.fromkeys(matches))
     return list(found)
+
+
+def plain_name(name: str) -> str:
+    """A dotted name without the parts that `torch.compile`, checkpointing and FSDP1 add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

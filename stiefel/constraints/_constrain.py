@@ -13,14 +13,8 @@ from .._base.precision import full_precision, widen
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
 from ._layout import Constraint
-from ._record import (
-    constrained,
-    recorded,
-    require_module,
-    residual_limit,
-    residual_of,
-    write_record,
-)
+from ._record import constrained, recorded, require_module, write_record
+from ._residuals import residual_limit, residual_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _STIEFEL = Stiefel()

@@ -87,3 +87,8 @@ def local(t: Any) -> Tensor:
 def is_sharded(t: Tensor) -> bool:
     """Whether `t` is a DTensor, without the slow import of that class."""
     return hasattr(t, "device_mesh")
+
+
+def stored(param: Any) -> Any:
+    """The tensor that optimizers hold for a module's parameter, or None for None."""
+    return param

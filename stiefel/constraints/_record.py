@@ -1,22 +1,21 @@
-"""The record of a module's constraints, and the warning when it is saved off them.
+"""The record of a module's constraints.
 
 A weight stays a plain parameter under its own key. The constraint is a record on the module, so
 it outlives everything that replaces parameters: `load_state_dict(assign=True)`, `to_empty` and
 `fully_shard`.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._base.internals import has_values, own_parameters
-from .._base.precision import full_precision, widen, working
+from .._base.internals import own_parameters
 from ..manifolds import Euclidean, SparseSupport
-from ._layout import Constraint, is_sharded
+from ._holders import Holder
+from ._layout import Constraint
+from ._residuals import warn_if_saved_off
 
 _RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
 FREE = Constraint(Euclidean())
@@ -44,8 +43,8 @@ def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) ->
             continue
         if _RECORD not in vars(holder):
             holder.register_state_dict_pre_hook(_warn_if_off)
-        alarm = _PickleAlarm(own_parameters(holder), record, f"a {type(holder).__name__}'s ")
-        vars(holder).update({_RECORD: record, "_stiefel_alarm": alarm})
+        weights = Holder(own_parameters(holder), record, f"a {type(holder).__name__}'s ")
+        vars(holder).update({_RECORD: record, "_stiefel_alarm": weights})
         _edits += 1
 
 
@@ -90,56 +89,6 @@ def parameters_of(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]
         yield name, param, known.get(id(param), default)
 
 
-@torch.no_grad()
-def residual_of(param: Tensor, constraint: Constraint) -> float:
-    if not has_values(param):
-        return float("nan")
-    if param.numel() == 0:
-        return 0.0
-    with full_precision():
-        return constraint.manifold.residual(widen(constraint.load(param))).max().item()
-
-
-def residual_limit(param: Tensor, constraint: Constraint, single: float, double: float) -> float:
-    """`single` or `double` by the parameter's precision, but at most the manifold's tolerance."""
-    tolerance = constraint.geometry.tolerance(param.dtype)
-    if working(param.dtype) != param.dtype:
-        return tolerance
-    return min(tolerance, single if param.dtype.to_real() == torch.float32 else double)
-
-
 def _warn_if_off(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """Warn of each weight that is off its manifold, as a state is saved. Pickles name this."""
-    _warn(own_parameters(module), vars(module).get(_RECORD, {}), prefix)
-
-
-@dataclass
-class _PickleAlarm:
-    """Gives that warning when a module is pickled, for which torch has no hook."""
-
-    parameters: dict[str, Any]
-    record: dict[str, Constraint]
-    prefix: str
-
-    def __getstate__(self) -> dict[str, Any]:
-        _warn(self.parameters, self.record, self.prefix)
-        return vars(self)
-
-
-def _warn(parameters: dict[str, Any], record: dict[str, Constraint], prefix: str) -> None:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return
-    for key, constraint in record.items():
-        param = parameters.get(key)
-        # Gathering shards here would hang a program that saves on one rank alone.
-        if param is None or not has_values(param) or is_sharded(param):
-            continue
-        residual = residual_of(param, constraint)
-        if not residual <= residual_limit(param, constraint, 1e-4, 1e-5):
-            remedy = (
-                "train it with one of stiefel's optimizers or with stiefel.enforce, since "
-                "torch.optim's ignore the constraint, or call "
-                "stiefel.project_(model) after changing it"
-            )
-            message = constraint.geometry.off_message(prefix + key, residual, remedy)
-            warnings.warn(message, stacklevel=4)
+    warn_if_saved_off(own_parameters(module), vars(module).get(_RECORD, {}), prefix)

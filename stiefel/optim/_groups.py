@@ -49,6 +49,11 @@ def constraints_of(group: Group) -> list[Constraint]:
     return [Constraint(group["manifold"], group["blocks"], group["flatten"])] * len(group["params"])
 
 
+def kept_by(groups: list[Group]) -> dict[Tensor, Constraint]:
+    """The constraint under which each parameter of the groups steps."""
+    return {p: c for g in groups for p, c in zip(g["params"], constraints_of(g), strict=True)}
+
+
 def names_of(group: Group) -> list[str]:
     """The name of each parameter, or its position if the user has edited the group's list."""
     names, count = group["param_names"], len(group["params"])

@@ -9,7 +9,8 @@ from .._base.internals import has_values
 from .._base.precision import full_precision, widen
 from ..constraints._groups import Members
 from ..constraints._layout import Constraint
-from ..constraints._record import FREE, residual_of
+from ..constraints._record import FREE
+from ..constraints._residuals import residual_of
 from ..sparse._entries import check_indices
 from ._groups import Group
 from ._step.guard import REMEDY

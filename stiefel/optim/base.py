@@ -8,11 +8,22 @@ from torch import Tensor, nn
 
 from .._base.internals import hooked_on_demand, never_compiled
 from .._base.precision import no_inference
+from ..constraints import _holders
 from ..constraints._groups import Members, revived
+from ..constraints._guard import guard_step
 from ..constraints._layout import Constraint
 from ..manifolds import Manifold
 from . import _compiling, _gradients, _saving
-from ._groups import ADDED, Group, Settings, constraints_of, params_of, require_range, without_idle
+from ._groups import (
+    ADDED,
+    Group,
+    Settings,
+    constraints_of,
+    kept_by,
+    params_of,
+    require_range,
+    without_idle,
+)
 from ._parameters import check_parameter, look_up, module_group, named
 from ._sharded.ranks import refuse_zero_redundancy
 from ._step.batch import Batch
@@ -31,6 +42,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
     _default_manifold: ClassVar[Manifold | None] = None
     _module: nn.Module | None = None  # holds the constraints of groups that name no manifold
     _registered = False  # with the compiler, which a capturable group brings about
+    _guarded: int | None = None  # the count of records at which the guard last found nothing to do
     profile_hook_step = staticmethod(hooked_on_demand)
 
     def __init__(
@@ -116,6 +128,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             )  # fmt: skip
             check_parameter(param, name, constraint, values=now)
         super().add_param_group(group)
+        self._guarded = None
         if group["capturable"]:
             _compiling.register(self)
         if isinstance(members, Members):
@@ -179,6 +192,8 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                 result = closure()
         for watch in self._watches:
             watch.check()
+        if self._guarded != (count := _holders.count()):
+            self._guarded = None if guard_step(self, kept_by(self.param_groups)) else count
         for param, (name, support) in self._loaded_supports.items():
             _saving.require_support(name, support, self._support(param))
         params = params_of(self.param_groups)

@@ -17,9 +17,8 @@ from torch.optim import Optimizer
 
 from ..._base.internals import never_compiled
 from ..._base.precision import full_precision
-from ...constraints._layout import Constraint
 from ...constraints._record import constrained, edit_count, require_module
-from .._groups import constraints_of, params_of
+from .._groups import kept_by, params_of
 from ..base import _ManifoldOptimizer
 from . import foreign
 from .follower import Follower
@@ -143,9 +142,7 @@ def _is_nested(optimizer: Optimizer) -> bool:
 
 def _require_agreement(optimizer: _ManifoldOptimizer, module: nn.Module) -> None:
     """Raise unless one of our own optimizers, which need no hooks, has the module's constraints."""
-    own: dict[Tensor, Constraint] = {}
-    for group in optimizer.param_groups:
-        own.update(zip(group["params"], constraints_of(group), strict=True))
+    own = kept_by(optimizer.param_groups)
     for name, param, constraint in constrained(module):
         if own.get(param, constraint) != constraint:
             raise ValueError(

@@ -1,0 +1,50 @@
+"""How far a stored weight is off its manifold, and the warning when it is saved so."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.internals import has_values
+from .._base.precision import full_precision, widen, working
+from ._layout import Constraint, is_sharded
+
+
+@torch.no_grad()
+def residual_of(param: Tensor, constraint: Constraint) -> float:
+    if not has_values(param):
+        return float("nan")
+    if param.numel() == 0:
+        return 0.0
+    with full_precision():
+        return constraint.manifold.residual(widen(constraint.load(param))).max().item()
+
+
+def residual_limit(param: Tensor, constraint: Constraint, single: float, double: float) -> float:
+    """`single` or `double` by the parameter's precision, but at most the manifold's tolerance."""
+    tolerance = constraint.geometry.tolerance(param.dtype)
+    if working(param.dtype) != param.dtype:
+        return tolerance
+    return min(tolerance, single if param.dtype.to_real() == torch.float32 else double)
+
+
+def warn_if_saved_off(
+    parameters: dict[str, Any], record: dict[str, Constraint], prefix: str
+) -> None:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return
+    for key, constraint in record.items():
+        param = parameters.get(key)
+        # Gathering shards here would hang a program that saves on one rank alone.
+        if param is None or not has_values(param) or is_sharded(param):
+            continue
+        residual = residual_of(param, constraint)
+        if not residual <= residual_limit(param, constraint, 1e-4, 1e-5):
+            remedy = (
+                "train it with one of stiefel's optimizers or with stiefel.enforce, since "
+                "torch.optim's ignore the constraint, or call "
+                "stiefel.project_(model) after changing it"
+            )
+            message = constraint.geometry.off_message(prefix + key, residual, remedy)
+            warnings.warn(message, stacklevel=4)
