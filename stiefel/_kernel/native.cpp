@@ -1,7 +1,6 @@
 // The kernel's Python binding, threads and choice of instruction set. It takes plain pointers and
 // links to neither libtorch nor OpenMP, so one build serves every torch and every Python ≥ 3.11.
 
-#define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <dlfcn.h>
@@ -354,6 +353,9 @@ PyMODINIT_FUNC PyInit__native() {
   if (openmp.member && openmp.members)
     openmp.parallel = (decltype(openmp.parallel))dlsym(RTLD_DEFAULT, "GOMP_parallel");
   PyObject* const made = PyModule_Create(&module);
+#ifdef Py_GIL_DISABLED
+  if (made) PyUnstable_Module_SetGIL(made, Py_MOD_GIL_NOT_USED);  // its calls share no state
+#endif
   for (const auto& [name, task] : TASKS)
     if (made && PyModule_AddIntConstant(made, name, task) < 0) return Py_DECREF(made), nullptr;
   return made;

@@ -1,14 +1,17 @@
 """Tensors as plain vectors: inner products as Python numbers or arrays, and noise."""
 
 import math
+import numbers
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._base.precision import double
 from .numbers import Number, read
 
+Seed = torch.Generator | np.random.Generator | np.random.RandomState | int | None
 Linear = Callable[[Tensor], Tensor]
 
 
@@ -23,6 +26,19 @@ def dot(u: Tensor, v: Tensor, batched: bool = False) -> Number:
         u, v = u.reshape(-1), v.reshape(-1)
     value = torch.vdot(u, v).item().real
     return value if 1e-28 < abs(value) < 1e36 else torch.vdot(double(u), double(v)).item().real
+
+
+def as_generator(generator: Seed) -> torch.Generator | None:
+    """torch's generator for a seed or a NumPy generator, which gives it one number."""
+    if generator is None or isinstance(generator, torch.Generator):
+        return generator
+    if isinstance(generator, np.random.Generator | np.random.RandomState):
+        generator = int.from_bytes(generator.bytes(7))
+    if not isinstance(generator, numbers.Integral) or isinstance(generator, bool):
+        raise TypeError(
+            f"generator must be a seed, or torch's or NumPy's generator, not {generator!r}"
+        )
+    return torch.Generator().manual_seed(int(generator))
 
 
 def gaussian(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.func import vjp
 
 from .._base.devices import require_dtype
+from .._base.internals import has_values, is_transformed
 from .._maps.spectral import matrix_sign
 from .._numerics.angles import length
 from .._numerics.derivatives import is_tracked, require
 from .._numerics.numbers import Flags, Number, finite, nonzero, over, some, sqrt, times, where
 from .._numerics.roots import root
-from .._numerics.vectors import Linear, dot, gaussian, norm
+from .._numerics.vectors import Linear, Seed, as_generator, dot, gaussian, norm
 from ._mean import karcher, nudge
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -178,12 +179,12 @@ class Geometry:
         """The largest residual that counts as rounding, also in a weight saved with few digits."""
         return max(1e-3, 2 * torch.finfo(dtype).eps)
 
-    def holds(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+    def holds(self, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
         """Whether each matrix of a weight stored in `dtype` is a point, to rounding.
 
         One whose entries are all half-precision numbers has been stored in that, at some time.
         """
-        residual = self.residual(x)
+        residual = self.residual(x) if residual is None else residual
         found = residual <= self.tolerance(dtype)
         for half in () if self.linear else (torch.float16, torch.bfloat16):
             rounded = residual <= self.tolerance(half)
@@ -205,12 +206,13 @@ class Geometry:
         shape: tuple[int | Sequence[int], ...],
         dtype: torch.dtype | None,
         device: torch.device | str | None,
-        generator: torch.Generator | None,
+        generator: Seed,
     ) -> Tensor:
         """Normal numbers for `random`. A generator on the CPU serves any device."""
         sizes = [k for part in shape for k in (part if isinstance(part, Sequence) else [part])]
         self.check(torch.empty(sizes, dtype=dtype, device="meta"), "a random point")
         require_dtype(dtype, device)
+        generator = as_generator(generator)
         source = device if generator is None else generator.device
         return torch.randn(sizes, dtype=dtype, device=source, generator=generator).to(device)
 
@@ -220,19 +222,24 @@ class Geometry:
 
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         """`x` with its rounding repaired. Raises unless it is a point, as stored in `dtype`."""
-        self.require_near(self.residual(x.detach()), name, dtype)
+        self.require_near(x, self.residual(x.detach()), name, dtype)
         return x
 
     def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         """`admit` for a stack of points."""
         if self.manifold.supports_batches and points.ndim > 2:
             return self.admit(points, "points", dtype)
-        self.require_near(torch.stack(list(map(self.residual, points.detach()))), "points", dtype)
+        residuals = torch.stack(list(map(self.residual, points.detach())))
+        self.require_near(points, residuals, "points", dtype)
         return points
 
-    def require_near(self, residual: Tensor, name: str, dtype: torch.dtype) -> None:
+    def require_near(self, x: Tensor, residual: Tensor, name: str, dtype: torch.dtype) -> None:
+        """Raise unless `holds`, whose passes over `x` a small residual spares."""
+        near = residual <= self.tolerance(dtype)
+        if not is_transformed() and (not has_values(near) or near.all()):
+            return
         require(
-            residual <= self.tolerance(dtype),
+            self.holds(x.detach(), dtype, residual),
             lambda item: f"{name}{item} is not on {self.name}: pass manifold.project({name})",
         )
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._numerics.vectors import Seed
 from ._arrays import takes_arrays
 from ._checks import at_point, between, over_points
 from ._geometry import Geometry, ambient_inner
@@ -49,9 +50,12 @@ class Manifold(ABC):
         *shape: int | Sequence[int],
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
-        generator: torch.Generator | None = None,
+        generator: Seed = None,
     ) -> Tensor:
-        """A random point, uniform where the manifold has a uniform distribution."""
+        """A random point, uniform where the manifold has a uniform distribution.
+
+        `generator` may be a seed, or torch's or NumPy's generator.
+        """
         geometry = geometry_of(self)
         return at_point(geometry, "from_noise", geometry.noise(shape, dtype, device, generator))
 

@@ -116,9 +116,9 @@ class GeneralizedGeometry(OrthonormalGeometry):
         return ambient_inner(u, self.lower(x, v))
 
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-        x, residual = _WHITE.admit(self.whiten(x), proper=False)
-        self.require_near(residual, name, dtype)
-        return self.color(x)
+        repaired, residual = _WHITE.admit(self.whiten(x), proper=False)
+        self.require_near(x, residual, name, dtype)
+        return self.color(repaired)
 
     def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         return self.color(_WHITE.exp(self.whiten(x), self.whiten(v)))

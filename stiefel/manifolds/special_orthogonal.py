@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._numerics.linalg import orient_, orientation
+from .._numerics.vectors import Seed
 from .stiefel import Stiefel, StiefelGeometry
 
 
@@ -53,7 +54,7 @@ class SpecialOrthogonal(Stiefel):
         *shape: int | Sequence[int],
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
-        generator: torch.Generator | None = None,
+        generator: Seed = None,
         det: float | Tensor | None = None,
     ) -> Tensor:
         """A rotation from the Haar distribution."""

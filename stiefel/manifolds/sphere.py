@@ -76,7 +76,8 @@ class SphereGeometry(Geometry):
         vectors = points.movedim(self._axis(points[0]), -1)
         squares = _dot(vectors, vectors)
         if squares.numel():
-            self.require_near((squares.detach() - 1).abs().flatten(1).amax(1), "points", dtype)
+            residuals = (squares.detach() - 1).abs().flatten(1).amax(1)
+            self.require_near(points, residuals, "points", dtype)
         return (vectors * squares.rsqrt()).movedim(-1, self._axis(points[0]))
 
     def _exp(self, x: Tensor, v: Tensor) -> Tensor:
@@ -142,9 +143,20 @@ def _unit(x: Tensor, dim: int = -1) -> Tensor:
 
 def _exp(x: Tensor, v: Tensor) -> Tensor:
     """x·cos θ + v·sin θ/θ for θ = ‖v‖, along the last axis."""
-    v = v - x * _dot(x, v)
+    v = _within_range(x, v)
     square = _dot(v, v)
     return _unit(x * cosine(square) + v * sinc(square))
+
+
+def _within_range(x: Tensor, v: Tensor) -> Tensor:
+    """The tangent part of v, less its whole turns if the square of its length could overflow."""
+    largest = v.detach().abs().amax(-1, keepdim=True)
+    unit = torch.where(largest > torch.finfo(v.dtype).max ** 0.25, largest, 1)
+    v = v / unit
+    v = v - x * _dot(x, v)
+    length = torch.linalg.vector_norm(v.detach(), dim=-1, keepdim=True)
+    angle = (length * unit).clamp_max(torch.finfo(v.dtype).max)
+    return v * torch.where((unit > 1) & (length > 0), angle.sin().atan2(angle.cos()) / length, 1)
 
 
 def _log(x: Tensor, y: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from .._maps.spectral import orthogonalize
 from .._numerics import linalg
 from .._numerics.linalg import add_mix, add_product, on_tall, overlap
 from .._numerics.numbers import Flags, Number, hypot, some
-from .._numerics.vectors import norm
+from .._numerics.vectors import Seed, norm
 from ._geodesics import Geodesics
 from ._geometry import ambient_inner, unless_overridden
 from ._orthonormal import OrthonormalGeometry
@@ -113,9 +113,9 @@ class StiefelGeometry(OrthonormalGeometry):
         return Geodesics(euclidean=not self.canonical)
 
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-        x, residual = self.geodesics.admit(x, self.proper)
-        self.require_near(residual, name, dtype)
-        return x
+        repaired, residual = self.geodesics.admit(x, self.proper)
+        self.require_near(x, residual, name, dtype)
+        return repaired
 
     def _exp(self, x: Tensor, v: Tensor) -> Tensor:
         return self.geodesics.exp(x, v)
@@ -165,7 +165,7 @@ class Stiefel(BuiltIn):
         *shape: int | Sequence[int],
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
-        generator: torch.Generator | None = None,
+        generator: Seed = None,
         det: float | Tensor | None = None,
     ) -> Tensor:
         """A point from the Haar distribution.

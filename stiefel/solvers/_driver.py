@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .._base.precision import full_precision
-from .._numerics.vectors import gaussian
+from .._numerics.vectors import Seed, as_generator, gaussian
 from ..manifolds import Manifold, Stiefel
 from ..penalties import _Penalty
 from ._goal import Goal, Method
@@ -31,7 +31,7 @@ from ._record import Record
 from ._result import Result, State
 from ._search import Search
 from ._space import Parts, Space
-from ._starts import on_manifold, source
+from ._starts import on_manifold
 from ._unknowns import Function, Unknowns
 
 _METHODS = {
@@ -69,7 +69,7 @@ def minimize(
     restarts: int = 0,
     callback: Callable[[State], Any] | None = None,
     progress: bool = False,
-    generator: torch.Generator | np.random.Generator | int | None = None,
+    generator: Seed = None,
     batch_dims: int = 0,
     constraints: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
     differentiable: bool = False,
@@ -121,7 +121,7 @@ def minimize(
         _check_limit(name, value, numbers.Integral)
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function, not {callback!r}")
-    generator = source(generator)
+    generator = as_generator(generator)
     limit = methods[0].max_iter if max_iter is None else max_iter
     deadline = math.inf if max_time is None else began + max_time
     goal = Goal(float(gtol or 0), gtol is None, int(limit), deadline, escape_saddles)

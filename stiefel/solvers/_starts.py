@@ -1,11 +1,9 @@
 """Where the descents of a run begin, and which of their ends is the best."""
 
-import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,19 +26,6 @@ def on_manifold(manifold: Manifold, x: Tensor) -> Tensor:
             stacklevel=3,
         )
     return manifold.project(x)
-
-
-def source(generator: Any) -> torch.Generator | None:
-    """torch's generator for a seed or a NumPy generator, which gives it one number."""
-    if generator is None or isinstance(generator, torch.Generator):
-        return generator
-    if isinstance(generator, np.random.Generator | np.random.RandomState):
-        generator = int.from_bytes(generator.bytes(7))
-    if not isinstance(generator, numbers.Integral) or isinstance(generator, bool):
-        raise TypeError(
-            f"generator must be a seed, or torch's or NumPy's generator, not {generator!r}"
-        )
-    return torch.Generator().manual_seed(int(generator))
 
 
 def restart(

@@ -436,3 +436,37 @@ def test_the_kernel_and_torch_agree_on_rotations(monkeypatch, dtype):
     monkeypatch.setattr("stiefel._kernel.library.module", None)
     for found, wanted in zip(compiled, results(), strict=True):
         near(found, wanted, 50 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("manifold", "shape"),
+    [
+        (Stiefel(), (6, 2)),
+        (SpecialOrthogonal(), (3, 3)),
+        (Grassmann(), (2, 6)),
+        (Sphere(), (4,)),
+        (GeneralizedStiefel(torch.linspace(1, 2, 6).double().diag()), (6, 2)),
+    ],
+    ids=repr,
+)
+def test_points_that_were_once_in_half_precision_are_points(manifold, shape, dtype, half):
+    x = manifold.random(shape, dtype=dtype)
+    ends = [manifold.retract(x, 0.2 * manifold.tangent(x, torch.randn_like(x))) for _ in range(20)]
+    rounded = torch.stack(ends).to(half).to(dtype)
+    near = {"rtol": 0, "atol": 4 * torch.finfo(half).eps}
+    torch.testing.assert_close(manifold.mean(rounded), manifold.mean(torch.stack(ends)), **near)
+    for exact, point in zip(ends, rounded, strict=True):
+        torch.testing.assert_close(manifold.log(x, point), manifold.log(x, exact), **near)
+    torch.testing.assert_close(manifold.dist(rounded[0], x), manifold.dist(ends[0], x), **near)
+    with pytest.raises(ValueError, match="y is not on"):  # as far off, and not by rounding
+        manifold.log(x, ends[0] * 1.002)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(torch.float32, 2.0**67), (torch.float64, 2.0**700)])
+def test_a_sphere_is_circled_by_a_vector_whose_square_overflows(dtype, length):
+    x, v = torch.eye(2, 3, dtype=dtype)
+    expected = math.cos(length) * x + math.sin(length) * v
+    torch.testing.assert_close(Sphere().exp(x, length * v), expected)
+    torch.testing.assert_close(Sphere().exp(x, length * x), x)

@@ -145,3 +145,11 @@ def test_bad_arguments():
         Stiefel().project(torch.ones(3, 2, dtype=torch.long))
     with pytest.raises(ValueError, match="NaN"):
         Stiefel().project(torch.full((3, 2), torch.nan))
+
+
+def test_random_takes_a_seed():
+    expected = Stiefel().random(5, 2, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(Stiefel().random(5, 2, generator=0), expected)
+    assert not torch.equal(Stiefel().random(5, 2, generator=1), expected)
+    with pytest.raises(TypeError, match="must be a seed"):
+        Stiefel().random(5, 2, generator="0")
