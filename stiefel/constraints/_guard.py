@@ -5,7 +5,7 @@ hook before the step of every optimizer in the process. A weight that is off its
 whose residual has changed since the last look, has been moved off it and not put back.
 """
 
-import warnings
+import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from .._base.devices import is_recording
 from .._base.internals import has_values, never_compiled, watch_all_optimizers
+from .._base.warn import warn_the_user
 from . import _holders
-from ._holders import Holder
-from ._layout import Constraint, is_sharded, stored
+from ._holders import Mark
+from ._layout import Constraint, is_sharded
 from ._residuals import residual_limit, residual_of
 
 _LONGEST_WAIT = 64  # steps between two looks at a weight that stays on its manifold
@@ -44,14 +45,15 @@ def guard_step(optimizer: Optimizer, kept: Mapping[Tensor, Constraint] | None = 
     Args:
         kept: for one of our optimizers, the constraint under which it steps each parameter.
     """
+    params = [p for group in optimizer.param_groups for p in group["params"]]
     guard = _guards.setdefault(optimizer, _Guard())
-    marks = _holders.count(), [len(group["params"]) for group in optimizer.param_groups]
-    if marks != guard.marks:
-        guard.marks = marks
-        guard.search(optimizer, kept)
+    if (seen := [_holders.count(), *map(id, params)]) != guard.seen:
+        guard.seen, guard.held = seen, set(seen[1:])
+        found = _suspects(params, kept)
+        guard.suspects = {key: guard.suspects.get(key) or _Suspect(*key) for key in found}
     faults: dict[str, list[_Suspect]] = {}
     for suspect in guard.suspects.values():
-        if fault := suspect.fault():
+        if fault := suspect.fault(params):
             faults.setdefault(fault, []).append(suspect)
     for fault, suspects in faults.items():
         _tell(optimizer, fault, suspects, _ENFORCE if kept is None else _FROM_MODULE)
@@ -62,77 +64,87 @@ class _Guard:
     """What is known of one optimizer. It keeps no weight and no module alive.
 
     Attributes:
+        seen: what the suspects were found from.
         held: the ids of the optimizer's parameters.
     """
 
     def __init__(self) -> None:
-        self.marks: Any = None
+        self.seen: list[int] = []
         self.held: set[int] = set()
-        self.suspects: dict[tuple[Any, ...], _Suspect] = {}
+        self.suspects: dict[tuple[Mark, int | None], _Suspect] = {}
 
-    def search(self, optimizer: Optimizer, kept: Mapping[Tensor, Constraint] | None) -> None:
-        """Find the constrained weights that the optimizer may move without keeping them."""
-        params = [p for group in optimizer.param_groups for p in group["params"]]
-        order = {id(p): i for i, p in enumerate(params)}
-        found = []
-        for holder in _holders.alive():
-            for key, constraint in holder.record.items():
-                now = stored(holder.parameters.get(key))
-                param = next((p for p in (now, holder.first(key)) if id(p) in order), now)
-                held = id(param) in order
-                if kept is None or (held and (param is not now or kept[param] != constraint)):
-                    found.append((order.get(id(param), -1), _Suspect(holder, key, param, held)))
-        # A look at a sharded weight gathers it, so all ranks must take them in one order.
-        found.sort(key=lambda pair: pair[0])
-        self.suspects = {s.identity: self.suspects.get(s.identity, s) for _, s in found}
-        self.held = set(order)
+
+def _suspects(
+    params: list[Tensor], kept: Mapping[Tensor, Constraint] | None
+) -> list[tuple[Mark, int | None]]:
+    """The weights that an optimizer may move without keeping them, with their places in `params`.
+
+    A look at a sharded weight gathers it, so those come in the order of `params` on every rank.
+    """
+    holders = _holders.alive()
+    for holder in holders:
+        holder.mark_weights()
+    found: list[tuple[Mark, int | None]] = []
+    for place, param in enumerate(params):
+        mark = _holders.mark_of(param)
+        if mark and (kept is None or kept[param] != mark.constraint or _is_replaced(mark, param)):
+            found.append((mark, place))
+    held = {mark for mark, _ in found}
+    others = (mark for holder in holders for mark in holder.marks.values() if mark not in held)
+    return found + [(mark, None) for mark in others if kept is None]
+
+
+def _is_replaced(mark: Mark, param: Tensor) -> bool:
+    """Whether the module has another parameter in the place of this one."""
+    holder = mark.holder()
+    now = holder and holder.weight(mark.key)
+    return isinstance(now, nn.Parameter) and now is not param and not is_sharded(param)
 
 
 class _Suspect:
     """One constrained weight, as one optimizer may move it.
 
     Attributes:
-        held: whether the optimizer has this very tensor. If not, it may be stepping a copy.
+        place: among the optimizer's parameters, or None. It may then be stepping a copy.
         residual: at the last look, or None before the first.
         wait, left: the steps between two looks, and those until the next.
     """
 
-    def __init__(self, holder: Holder, key: str, param: Tensor | None, held: bool) -> None:
-        self.holder, self.key, self.held = weakref.ref(holder), key, held
-        self.constraint, self.identity = holder.record[key], (id(holder), key, id(param), held)
-        self.param = (lambda: None) if param is None else weakref.ref(param)
+    def __init__(self, mark: Mark, place: int | None) -> None:
+        self.mark, self.place = mark, place
         self.residual: float | None = None
         self.wait = self.left = 1
 
-    def fault(self) -> str | None:
+    def fault(self, params: list[Tensor]) -> str | None:
         """Count a step. Returns the key in `_MESSAGES` of what has gone wrong, if anything has."""
-        holder, param = self.holder(), self.param()
-        if holder is None or self.key in holder.told:
+        mark, holder = self.mark, self.mark.holder()
+        if mark.told:
             return None
-        now = holder.parameters.get(self.key)
-        if now is None:
+        if holder and holder.weight(mark.key) is None:
             return "gone" if self._is_due() else None
-        if param is None or not param.requires_grad:
+        if self.place is not None:
+            param = params[self.place]
+            if param.requires_grad and _is_replaced(mark, param):
+                return "replaced"
+        elif not holder or (param := holder.parameters[mark.key]).grad is None or is_sharded(param):
             return None
-        if now is not param and isinstance(now, nn.Parameter) and not is_sharded(param):
-            return "replaced" if self.held and stored(now) is not param else None
-        if not self.held and (param.grad is None or is_sharded(param)):
+        if not (param.requires_grad and self._is_due()):
             return None
-        return self._look(param) if self._is_due() else None
+        return self._look(param, "moved" if holder else "orphaned")
 
     def _is_due(self) -> bool:
         self.left = self.left - 1 or self.wait
         return self.left == self.wait
 
-    def _look(self, param: Tensor) -> str | None:
+    def _look(self, param: Tensor, fault: str) -> str | None:
         # Between another optimizer's step and `project_`, that one's weights are rightly off.
-        if not self.held and any(id(param) in guard.held for guard in _guards.values()):
+        if self.place is None and _is_held(param):
             self.wait = self.left = _LONGEST_WAIT
             return None
         if is_recording(param) or not has_values(param):
             return None
         try:
-            before, self.residual = self.residual, residual_of(param, self.constraint)
+            before, self.residual = self.residual, residual_of(param, self.mark.constraint)
         except (TypeError, ValueError, RuntimeError):
             return "reshaped"
         if before is None:
@@ -141,13 +153,22 @@ class _Suspect:
         # One that is drifting, or that has a gradient and has yet to move, is looked at again soon.
         if self.residual <= 1.2 * before and (moved or param.grad is None):
             self.wait = self.left = min(2 * self.wait, _LONGEST_WAIT)
-        off = self.residual > residual_limit(param, self.constraint, 2e-5, 1e-10)
-        return "moved" if moved and off else None
+        off = self.residual > residual_limit(param, self.mark.constraint, 2e-5, 1e-10)
+        return fault if moved and off else None
 
 
+def _is_held(param: Tensor) -> bool:
+    """Whether any optimizer that has taken a step has `param`."""
+    optimizers = (reference() for reference in _guards.keyrefs())
+    return any(id(param) in _guards[each].held for each in optimizers if each is not None)
+
+
+_OFF = "{names} is not on {manifold} (residual {residual:.1e}), since {optimizer} trains it "
 _MESSAGES = {
-    "moved": "{names} is not on {manifold} (residual {residual:.1e}), since {optimizer} trains it "
-    "without its constraint: {remedy}, or call stiefel.project_(model) after each step",
+    "moved": _OFF + "without its constraint: {remedy}, or call stiefel.project_(model) after "
+    "each step",
+    "orphaned": _OFF + "without its constraint, which was on a module that has been replaced, as "
+    "torch.fx and quantization do: call stiefel.constrain on the new model, and {remedy}",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as assign=True, to_empty and fully_shard do: build the optimizer afterwards",
     "gone": "{names} is constrained and no longer a parameter, so {optimizer} trains it without "
@@ -163,24 +184,22 @@ def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: st
     """Warn once of these weights, which have one fault."""
     places, names, held = _holders.Places(), [], _guards[optimizer].held
     for suspect in suspects:
-        holder = suspect.holder()
-        assert holder is not None
-        if fault == "gone" and held.isdisjoint(map(id, places.parameters_around(holder))):
-            suspect.wait = suspect.left = 2**62  # it belongs to another model
+        if fault == "gone" and held.isdisjoint(map(id, places.parameters_around(suspect.mark))):
+            suspect.wait = suspect.left = sys.maxsize  # it belongs to another model
             continue
-        holder.told.add(suspect.key)
-        names.append(places.name(holder, suspect.key))
+        suspect.mark.told = True
+        names.append(places.name(suspect.mark))
     if not names:
         return
     first = suspects[0]
-    if not first.held:
+    if first.place is None:
         remedy = "give the optimizer the weight itself and not a copy, and " + remedy
     others = f" (like {len(names) - 1} more, such as {names[-1]})" if len(names) > 1 else ""
     message = _MESSAGES[fault].format(
         names=names[0] + others,
-        manifold=first.constraint.geometry.name,
+        manifold=first.mark.constraint.geometry.name,
         residual=first.residual,
         optimizer=type(optimizer).__name__,
         remedy=remedy,
     )
-    warnings.warn(message, stacklevel=2)
+    warn_the_user(message)

@@ -2,19 +2,22 @@
 
 import gc
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .._base.internals import own_parameters
+from .._base.internals import has_values, own_parameters
 from .._base.names import plain_name
-from ._layout import Constraint
+from ._layout import Constraint, stored
 from ._residuals import warn_if_saved_off
 
 _alive: weakref.WeakValueDictionary[int, "Holder"] = weakref.WeakValueDictionary()
 _count = 0
+_MARK = "_stiefel_mark"
 
 
 def count() -> int:
@@ -23,7 +26,31 @@ def count() -> int:
 
 
 def alive() -> list["Holder"]:
-    return list(_alive.values())
+    return [holder for reference in _alive.valuerefs() if (holder := reference())]
+
+
+class Mark:
+    """The guard's note of one constraint, which the weight itself carries too.
+
+    So a weight is known after its module has let go of it. A weak reference would do the same, but
+    makes `torch.utils.swap_tensors` refuse the weight.
+
+    Attributes:
+        label: words for the weight, where its name in a model can't be found.
+        told: whether the guard has warned of it.
+    """
+
+    def __init__(self, holder: "Holder", key: str) -> None:
+        self.holder, self.key, self.constraint = weakref.ref(holder), key, holder.record[key]
+        self.label, self.told = holder.prefix + key, False
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return OrderedDict, ()  # a saved weight loads anywhere, also with weights_only=True
+
+
+def mark_of(param: Tensor) -> Mark | None:
+    mark = vars(param).get(_MARK)
+    return mark if isinstance(mark, Mark) else None
 
 
 @dataclass(eq=False)
@@ -33,7 +60,6 @@ class Holder:
     Attributes:
         parameters: the module's own live dict of parameters.
         prefix: words for the module, where its name is not known.
-        told: the weights that the guard has warned of.
     """
 
     parameters: dict[str, Any]
@@ -46,15 +72,20 @@ class Holder:
         global _count
         _count += 1
         _alive[_count] = self
-        self.told: set[str] = set()
-        self._first = weakref.WeakValueDictionary(
-            {key: p for key, p in self.parameters.items() if p is not None}
-        )
+        self.marks = {key: Mark(self, key) for key in self.record}
+        for param in filter(torch.is_tensor, self.parameters.values()):
+            vars(param).pop(_MARK, None)
+        self.mark_weights()
         start_guarding()
 
-    def first(self, key: str) -> Tensor | None:
-        """The tensor that was constrained under `key`, if it still lives."""
-        return self._first.get(key)
+    def weight(self, key: str) -> Tensor | None:
+        """The tensor that optimizers should hold for `key`, or None if the module has none."""
+        return stored(self.parameters.get(key))
+
+    def mark_weights(self) -> None:
+        for key, mark in self.marks.items():
+            if (weight := self.weight(key)) is not None and has_values(weight):
+                vars(weight)[_MARK] = mark
 
     def __getstate__(self) -> dict[str, Any]:
         warn_if_saved_off(self.parameters, self.record, self.prefix)  # torch has no hook for this
@@ -66,7 +97,7 @@ class Holder:
 
 
 class Places:
-    """Where each holder is in its model.
+    """Where each marked weight is in its model.
 
     A module doesn't know its parent, so this searches all of Python's objects. That is slow, and
     done only for a warning.
@@ -77,17 +108,25 @@ class Places:
         trees = [list(m.named_modules()) for m in modules if "_modules" in vars(m)]
         self.found: dict[int, tuple[str, nn.Module]] = {}
         for tree in sorted(trees, key=len):  # so that the largest model has the last word
-            for name, module in tree:
-                self.found[id(own_parameters(module))] = name, tree[0][1]
+            for prefix, module in tree:
+                own = own_parameters(module)
+                self.found[id(own)] = prefix, tree[0][1]
+                self.found.update(
+                    (id(mark_of(p)), (prefix, tree[0][1])) for p in module.parameters(False)
+                )
 
-    def name(self, holder: Holder, key: str) -> str:
-        name, model = self.found.get(id(holder.parameters), ("", None))
+    def name(self, mark: Mark) -> str:
+        prefix, model = self._find(mark)
+        name = f"{prefix}.{mark.key}".lstrip(".")
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            name = f"{name}.".removeprefix("module.").rstrip(".")
-        name = plain_name(f"{name}.{key}".lstrip("."))
-        return holder.prefix + key if name == key else name
+            name = name.removeprefix("module.")
+        return mark.label if plain_name(name) == mark.key else plain_name(name)
 
-    def parameters_around(self, holder: Holder) -> Iterable[Tensor]:
-        """Those of the model that the holder is in."""
-        _, model = self.found.get(id(holder.parameters), ("", None))
+    def parameters_around(self, mark: Mark) -> Iterable[Tensor]:
+        """Those of the model that the weight is in."""
+        model = self._find(mark)[1]
         return () if model is None else model.parameters()
+
+    def _find(self, mark: Mark) -> tuple[str, nn.Module | None]:
+        holder = mark.holder()
+        return self.found.get(id(holder.parameters if holder else mark), ("", None))

@@ -1,0 +1,178 @@
+"""The guard: what it tells of, and what it leaves alone."""
+
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import stiefel
+from stiefel.constraints import _guard
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def network():
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+    return stiefel.constrain(model, "0.weight")
+
+
+def train(model, *optimizers, steps=2, after=lambda: None):
+    for _ in range(steps):
+        model.zero_grad()
+        (model(torch.randn(8, 4)) - 1).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        after()
+
+
+def told(match):
+    return pytest.warns(UserWarning, match=match)
+
+
+def test_it_warns_once_at_the_users_line():
+    model = network()
+    with told(r"0\.weight is not on Stiefel .* SGD .* stiefel.enforce") as caught:
+        train(model, torch.optim.SGD(model.parameters(), 0.1), steps=20)
+        train(model, torch.optim.Adam(model.parameters()))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_many_weights_share_one_warning():
+    model = stiefel.constrain(network(), "*.weight")
+    with told(r"0\.weight \(like 1 more, such as 2\.weight\)") as caught:
+        train(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("change", ["unfrozen", "added", "constrained", "warmed up"])
+def test_a_weight_that_begins_to_train_late_is_told_of_in_two_steps(change):
+    model = network()
+    weight = model[0].weight.requires_grad_(change != "unfrozen")
+    if change == "constrained":
+        stiefel.unconstrain(model)
+    params = (model[2] if change == "added" else model).parameters()
+    optimizer = torch.optim.SGD(params, 0 if change == "warmed up" else 0.1)
+    train(model, optimizer, steps=37)
+    weight.requires_grad_()
+    optimizer.param_groups[0]["lr"] = 0.1
+    if change == "added":
+        optimizer.add_param_group({"params": [weight]})
+    stiefel.constrain(model, "0.weight")
+    with told(r"0\.weight is not on Stiefel"):
+        train(model, optimizer)
+
+
+def test_a_weight_that_is_trained_through_a_master_copy():
+    model = network()
+    masters = [p.detach().clone() for p in model.parameters()]
+    optimizer = torch.optim.SGD(masters, 0.1)
+    with told("the weight itself and not a copy"):
+        for _ in range(2):
+            model(torch.randn(8, 4)).sum().backward()
+            for master, p in zip(masters, model.parameters(), strict=True):
+                master.grad = p.grad
+            optimizer.step()
+            for master, p in zip(masters, model.parameters(), strict=True):
+                p.data.copy_(master)
+
+
+def test_an_optimizer_that_evaluates_the_loss_itself():
+    model, x = network(), torch.randn(8, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+    def closure():
+        (loss := model(x).square().mean()).backward()
+        return loss
+
+    with told("LBFGS trains it without"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            optimizer.step(closure)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("enforced", [False, True])
+def test_a_weight_that_was_replaced_under_its_optimizer(steps, enforced):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = stiefel.enforce(optimizer, model) if enforced else optimizer
+    train(model, optimizer, steps=steps, after=lambda: stiefel.project_(model))
+    model.load_state_dict(network().state_dict(), assign=True)
+    with told(r"0\.weight is not being trained, since it was replaced"):
+        train(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    "wrap", [parametrizations.weight_norm, lambda m: prune.identity(m, "weight")]
+)
+def test_a_weight_that_is_no_longer_a_parameter(wrap):
+    model, other = network(), nn.Linear(4, 3)
+    wrap(model[0])
+    train(other, torch.optim.SGD(other.parameters(), 0.1))
+    with told(r"0\.weight is constrained and no longer a parameter"):
+        train(model, torch.optim.SGD(model.parameters(), 0.1))
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_weight_that_has_outlived_its_module(ours):
+    model = torch.fx.symbolic_trace(nn.Sequential(stiefel.nn.OrthogonalLinear(4, 3), nn.Tanh()))
+    gc.collect()
+    optimizer = (
+        stiefel.RiemannianSGD(model, 0.1) if ours else torch.optim.SGD(model.parameters(), 0.1)
+    )
+    with told(r"0\.weight is not on Stiefel .* call stiefel.constrain on the new model"):
+        train(model, optimizer)
+
+
+def test_a_guarded_weight_can_be_swapped_and_saved():
+    model = network()
+    train(model, torch.optim.SGD(model.parameters(), 0))
+    torch.save(model[0].weight, file := io.BytesIO())
+    assert b"stiefel.constraints" not in file.getvalue()
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=True), model[0].weight)
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.eye(6, 4)))
+    assert torch.equal(model[0].weight, torch.eye(6, 4))
+
+
+def test_it_is_silent_where_the_constraint_is_kept_in_another_way():
+    model = network()
+    average = torch.optim.swa_utils.AveragedModel(model)  # which leaves the manifold, untrained
+    first, second = (torch.optim.Adam(model[i].parameters(), 0.05) for i in (0, 2))
+
+    def by_hand():
+        model[0].weight.data.copy_(torch.linalg.qr(model[0].weight.data).Q)
+        average.update_parameters(model)
+
+    train(model, second, first, second, steps=20, after=by_hand)
+    train(model, stiefel.StiefelSGD([model[0].weight], 0.1), second, steps=20)
+    train(stiefel.unconstrain(model), first, steps=5)
+    assert stiefel.residuals(average)["module.0.weight"] > 1e-3
+
+
+def test_it_seldom_looks_and_leaves_our_own_step_alone(monkeypatch):
+    looks, residual_of = [], _guard.residual_of
+    monkeypatch.setattr(_guard, "residual_of", lambda *a: looks.append(a) or residual_of(*a))
+    model = network()
+    train(model, stiefel.StiefelAdamW(model), steps=10)
+    assert looks == []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    train(model, optimizer, steps=300, after=lambda: stiefel.project_(model))
+    assert 0 < len(looks) < 30
+
+
+def test_it_keeps_no_model_and_no_optimizer_alive():
+    torch.optim.SGD(network().parameters(), 0.1)  # whose first call leaves torch's own garbage
+    gc.disable()
+    try:
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        train(model, optimizer)
+        references = list(map(weakref.ref, (model[0], model[0].weight, optimizer)))
+        del model, optimizer
+        assert [reference() for reference in references] == [None] * 3
+    finally:
+        gc.enable()
