@@ -1,5 +1,6 @@
 """A linear layer whose weight has a fixed sparse support."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any, Self
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..sparse._pattern import Pattern, PatternCache
-from ..sparse._products import multiply, plain
+from ..sparse._products import multiply, plain, traceable_multiply
+from ._indices import Indices
 from ._sparse_input import check_shape, entries, random_places
 
 _PATTERNS: PatternCache[Pattern] = PatternCache()
@@ -126,7 +128,8 @@ class SparseLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """From (..., in_features) to (..., out_features)."""
-        if torch.compiler.is_compiling():  # the compiler traces no sparse tensors
+        # The compiler traces no sparse tensors.
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
             return torch.compiler.disable(self._forward)(input)
         return self._forward(input)
 
@@ -135,8 +138,12 @@ class SparseLinear(nn.Module):
         batch = x.shape[:-1]
         if x.is_meta:
             return x.new_empty(*batch, self.out_features)
-        columns = x.reshape(batch.numel(), self.in_features).T
-        y = plain(multiply(self._pattern(), self.values, columns).T)
+        columns = x.reshape(math.prod(batch), self.in_features).T
+        if torch.compiler.is_exporting():
+            y = traceable_multiply(self.crow_indices, self.col_indices, self.values, columns)
+            y = y.T.contiguous()
+        else:
+            y = plain(multiply(self._pattern(), self.values, columns).T)
         if self.bias is not None:
             y = y + self.bias
         if y.dtype == torch.float32 and torch.is_autocast_enabled(y.device.type):
@@ -154,9 +161,20 @@ class SparseLinear(nn.Module):
         indices = {name: getattr(self, name) for name in _MATRIX[1:]}
         super()._apply(fn, recurse)
         for name, before in indices.items():  # `type()` casts integers too, and would round them
-            if (after := getattr(self, name)).dtype != before.dtype:
-                setattr(self, name, before.to(after.device))
+            after = getattr(self, name)
+            setattr(self, name, after if after.dtype == before.dtype else before.to(after.device))
         return self
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """As in torch, which also calls this for an assignment. The pattern's become `Indices`."""
+        if name in _MATRIX and type(tensor) is Tensor:
+            tensor = tensor.as_subclass(Indices)
+        super().register_buffer(name, tensor, persistent)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in _MATRIX[1:]:  # a pickle holds plain tensors
+            self.register_buffer(name, getattr(self, name))
 
     def _check(self, x: Tensor) -> None:
         if x.layout != torch.strided:

@@ -23,6 +23,23 @@ def multiply(pattern: Pattern, values: Tensor, x: Tensor, adjoint: bool = False)
     return _product(pattern, values.to(inner), x.to(inner), adjoint).to(dtype)
 
 
+def traceable_multiply(crow: Tensor, col: Tensor, values: Tensor, x: Tensor) -> Tensor:
+    """AX for `torch.export`, which can neither read the indices nor trace a sparse tensor."""
+    dtype = torch.promote_types(values.dtype, x.dtype)
+    values, x = values.to(working(dtype)), x.to(working(dtype))
+
+    def real_product(a: Tensor, b: Tensor) -> Tensor:
+        return torch.nn.functional.embedding_bag(
+            col, b.contiguous(), crow, mode="sum", per_sample_weights=a, include_last_offset=True
+        )
+
+    if not dtype.is_complex:
+        return real_product(values, x).to(dtype)
+    real = real_product(values.real, x.real) - real_product(values.imag, x.imag)
+    imaginary = real_product(values.real, x.imag) + real_product(values.imag, x.real)
+    return torch.complex(real, imaginary).to(dtype)
+
+
 def _product(pattern: Pattern, values: Tensor, x: Tensor, adjoint: bool) -> Tensor:
     if torch.is_grad_enabled() and (values.requires_grad or x.requires_grad):
         return _Product.apply(pattern, values, plain(x), adjoint)

@@ -1,5 +1,6 @@
 import copy
 import gzip
+import io
 import pickle
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.optim import swa_utils
 from torch.testing import assert_close
 
 from stiefel.nn import SparseLinear
@@ -176,6 +178,72 @@ def test_copies_compute_the_same(route, device):
     layer, x = SparseLinear(A, device=device), torch.eye(4, device=device)
     layer(x).sum().backward()
     assert route(layer)(x).T.tolist() == A
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.9999)},
+        {"avg_fn": swa_utils.get_ema_avg_fn(0.9999)},
+    ],
+)
+def test_an_average_of_the_buffers_keeps_the_pattern(average, device):
+    wide = 2**26  # with columns that float32 can't hold
+    layer = SparseLinear.random(wide, 256, 2e-7, device=device)
+    ema = swa_utils.AveragedModel(layer, use_buffers=True, **average)
+    for _ in range(3):
+        ema.update_parameters(layer)
+    states = ema.module.state_dict().values(), layer.state_dict().values()
+    for mean, new in zip(*states, strict=True):  # as timm averages
+        mean.copy_(0.9999 * mean + (1 - 0.9999) * new)
+    assert_close(ema.module.state_dict(), layer.state_dict())
+    assert torch.equal(ema.module.col_indices, layer.col_indices)
+
+
+def test_an_average_of_two_patterns_is_refused():
+    layer, other = SparseLinear(A), SparseLinear(torch.tensor(A).flip(1))
+    with pytest.raises(ValueError, match="two different patterns"):
+        layer.col_indices.copy_(0.9 * layer.col_indices + 0.1 * other.col_indices)
+    assert dense(layer).tolist() == A
+    layer.col_indices.copy_(other.col_indices.float())
+    assert torch.equal(layer.col_indices, other.col_indices)
+
+
+def assigned(layer):
+    file = io.BytesIO()
+    torch.save(layer.state_dict(), file)
+    layer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True), assign=True)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda layer: layer,
+        copy.deepcopy,
+        lambda layer: pickle.loads(pickle.dumps(layer)),
+        through_meta,
+        assigned,
+    ],
+)
+def test_writes_through_data_change_the_pattern(route, device):
+    layer, x = route(SparseLinear(A, device=device)), torch.eye(4, device=device)
+    layer(x)
+    flipped = torch.tensor(A).flip(1)
+    for name, new in SparseLinear(flipped).state_dict().items():
+        getattr(layer, name).data.copy_(new)
+    assert layer(x).T.tolist() == flipped.tolist()
+    layer.crow_indices.data = layer.crow_indices.new_tensor([0, 2, 4, 4])
+    assert layer(x).T.tolist() == flipped[[0, 2, 1]].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+def test_export_with_any_batch(dtype, device):
+    layer = SparseLinear.random(6, 5, 0.4, device=device, dtype=dtype)
+    torch.nn.init.normal_(layer.bias)
+    x = torch.randn(7, 2, 6, device=device, dtype=dtype)
+    program = torch.export.export(layer, (x[:3],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert_close(program.module()(x), x @ dense(layer).T + layer.bias)
 
 
 def test_autocast(device):
