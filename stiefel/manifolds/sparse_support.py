@@ -1,16 +1,54 @@
 """Matrices whose non-zero entries have fixed places."""
 
+import warnings
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.internals import untransformed
+from .._base.internals import is_intercepted, untransformed, version
+from .._base.precision import no_inference
 from ..sparse._entries import canonical, dense, values_on, with_values
 from ._geometry import ambient_inner, matrix_dims
 from .base import BuiltIn
 from .euclidean import EuclideanGeometry
+
+
+class _MaskCopies:
+    """A manifold's mask on each device. Edits of it are followed, and those of its source told."""
+
+    def __init__(self, mask: Tensor, source: Any) -> None:
+        self.mask, self.version = mask, version(mask)
+        self.copies: dict[torch.device, Tensor] = {}
+        self.source: weakref.ref[Tensor] | None = None
+        if isinstance(source, Tensor) and not source.is_inference():
+            self.source, self.source_version = weakref.ref(source), version(source)
+
+    def on(self, device: torch.device) -> Tensor:
+        if not is_intercepted():
+            self._notice_edits()
+        if device not in self.copies:
+            with untransformed():
+                self.copies[device] = self.mask.to(device)
+        return self.copies[device]
+
+    def _notice_edits(self) -> None:
+        if self.version != version(self.mask):
+            self.version, self.copies = version(self.mask), {}
+        source = None if self.source is None else self.source()
+        if source is None or self.source_version == version(source):
+            return
+        self.source_version = version(source)
+        if not torch.equal(source.to_dense().to(self.mask), self.mask):
+            self.source = None
+            warnings.warn(
+                f"a mask of shape {tuple(self.mask.shape)} was edited after SparseSupport copied "
+                "it, and the old support still holds: to change that, edit the manifold's own "
+                ".mask and call stiefel.project_(model). To reuse a mask, pass mask.clone()",
+                stacklevel=2,
+            )
 
 
 class SupportGeometry(EuclideanGeometry):
@@ -50,11 +88,7 @@ class SupportGeometry(EuclideanGeometry):
 
     def mask(self, x: Tensor) -> Tensor:
         """The mask of the dense tensor `x`, on its device."""
-        copies = vars(self.manifold)["_copies"]
-        if x.device not in copies:
-            with untransformed():
-                copies[x.device] = self.manifold.mask.to(x.device)
-        return copies[x.device]
+        return vars(self.manifold)["_copies"].on(x.device)
 
     def _project(self, x: Tensor) -> Tensor:
         return self.tangent(x, x)
@@ -114,7 +148,8 @@ class SparseSupport(BuiltIn):
 
     Args:
         mask: for dense tensors, true (or 1) where an entry may be non-zero. It has the tensor's
-            shape, or that of its last dimensions, and is the default shape of `random`.
+            shape, or that of its last dimensions, and is the default shape of `random`. It is
+            copied: to change the support, edit the copy, `.mask`, in place.
     """
 
     mask: Tensor | None = None
@@ -130,8 +165,10 @@ class SparseSupport(BuiltIn):
             raise ValueError('mask is on the meta device and has no values: make it on "cpu"')
         if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
             raise ValueError("mask has entries other than 0 and 1: pass mask != 0 for its support")
-        object.__setattr__(self, "mask", mask.to(torch.bool, copy=True))
-        object.__setattr__(self, "_copies", {})
+        with no_inference():  # whose tensors don't count their edits
+            mask = mask.to(torch.bool, copy=True)
+        object.__setattr__(self, "_copies", _MaskCopies(mask, self.mask))
+        object.__setattr__(self, "mask", mask)
 
     def __eq__(self, other: object) -> bool:
         """Those with no mask are all alike. One with a mask equals only itself."""

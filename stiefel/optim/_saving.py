@@ -7,6 +7,7 @@ lack. So format 2 has the keys of format 1, and adds to each row of `constraints
 
 import hashlib
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from .._base.internals import has_values
 from .._base.precision import working
 from ..constraints._layout import Constraint
-from ..manifolds import Manifold
+from ..manifolds import Manifold, SparseSupport
 from ..sparse._entries import canonical, stored_values
 from ._groups import Group, constraints_of, names_of
 
@@ -41,6 +42,15 @@ def fingerprint(param: Tensor, indices: tuple[Tensor, ...] | None) -> str | None
     return digest.hexdigest()[:16]
 
 
+def _mask_fingerprint(constraint: Constraint) -> str | None:
+    """A digest of the mask of a dense tensor on `SparseSupport`."""
+    manifold = constraint.manifold
+    mask = manifold.mask if isinstance(manifold, SparseSupport) else None
+    if mask is None or not has_values(mask):
+        return None
+    return hashlib.sha256(mask.numpy(force=True).tobytes()).hexdigest()[:16]
+
+
 def _supports(saved: Group) -> list[str | None]:
     """The `fingerprint` of each parameter of a saved group. Format 1 has none."""
     if saved["format"] == 1 or saved["constraints"] is None:
@@ -56,14 +66,26 @@ def require_support(name: str, saved: str, found: str | None) -> None:
         )
 
 
+def _warn_of_other_mask(name: str, saved: str, found: str) -> None:
+    # A dense state fits any mask, and a program that prunes may mean to carry it over.
+    if saved != found:
+        warnings.warn(
+            f"the state of {name} was saved under another SparseSupport mask, so its moments "
+            "belong to other entries: unless you are pruning or regrowing, constrain it with the "
+            "mask that it had, or start a fresh optimizer",
+            stacklevel=2,
+        )
+
+
 def describe(group: Group, supports: list[str | None]) -> Group:
     """`group` with its manifolds, and the `fingerprint` of each parameter, as text."""
     plain = dict(group)
     if group["manifold"] is not None:
         plain["manifold"] = json.dumps(_manifold(group["manifold"]))
-    if group["constraints"] is not None or any(supports):
-        pairs = zip(constraints_of(group), supports, strict=True)
-        rows = [[_manifold(c.manifold), c.blocks, c.flatten, support] for c, support in pairs]
+    pairs = zip(constraints_of(group), supports, strict=True)
+    marked = [(c, support or _mask_fingerprint(c)) for c, support in pairs]
+    if group["constraints"] is not None or any(support for _, support in marked):
+        rows = [[_manifold(c.manifold), c.blocks, c.flatten, support] for c, support in marked]
         plain["constraints"] = json.dumps(rows)
     return plain
 
@@ -91,6 +113,8 @@ def restore(
                     found.states[param]["step"] = int(state["step"])
                 if support and param.layout != torch.strided:
                     require_support(name, support, support_of(param))
+                elif support and not support_of(param) and (mask := _mask_fingerprint(constraint)):
+                    _warn_of_other_mask(name, support, mask)
                 elif support:
                     found.supports[param] = name, support
     return found

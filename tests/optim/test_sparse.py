@@ -1,6 +1,7 @@
 """SparseSupport under the optimizers, against torch.optim on the vector of values."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -150,6 +151,46 @@ def test_no_state_moves_a_weight_off_its_mask(device, capturable):
     wider.step(grads=[ones])
     x.copy_(torch.eye(3))
     opt = RiemannianAdam([x], manifold=SparseSupport(torch.eye(3)))
-    opt.load_state_dict(wider.state_dict())
+    with pytest.warns(UserWarning, match="saved under another SparseSupport mask"):
+        opt.load_state_dict(wider.state_dict())
     opt.step(grads=[ones])
     torch.testing.assert_close(x.cpu(), 0.999 * torch.eye(3))
+
+
+def masked(manifold, device):
+    model = stiefel.constrain(torch.nn.Linear(3, 3, bias=False, device=device), manifold=manifold)
+    opt = RiemannianAdam(model, lr=0.1)
+    opt.step(grads=[torch.ones_like(model.weight)])
+    return model, opt
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_state_loads_in_silence_under_an_equal_mask_or_with_none_recorded(device):
+    lower = torch.ones(3, 3).tril()
+    saved = masked(SparseSupport(lower), device)[1].state_dict()
+    masked(SparseSupport(lower.T.contiguous().T), device)[1].load_state_dict(saved)
+    _, other = masked(SparseSupport(lower.T), device)
+    with pytest.raises(UserWarning, match="state of weight was saved under another"):
+        other.load_state_dict(saved)
+    (row,) = json.loads(saved["param_groups"][0]["constraints"])
+    saved["param_groups"][0]["constraints"] = json.dumps([[*row[:3], None]])
+    other.load_state_dict(saved)
+    assert other.state_dict()["state"][0]["exp_avg"].bool().tolist() == lower.bool().tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_edited_mask_is_followed_or_told(device):
+    given = torch.eye(3)
+    manifold = SparseSupport(given)
+    model, opt = masked(manifold, device)
+    grads = [torch.ones_like(model.weight)]
+    given.copy_(torch.eye(3))  # as loading a buffer does
+    opt.step(grads=grads)
+    given.fill_(1)
+    with pytest.warns(UserWarning, match="edited after SparseSupport copied it"):
+        opt.step(grads=grads)
+    assert model.weight.count_nonzero() == 3
+    manifold.mask[0] = torch.tensor([False, True, True])
+    stiefel.project_(model)
+    opt.step(grads=grads)
+    assert model.weight.bool().tolist() == manifold.mask.tolist()
