@@ -84,6 +84,12 @@ def is_watched(a: Tensor) -> bool:
     return a.retains_grad or bool(a._backward_hooks)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether any hook of the module's own runs when it is called, or in that call's backward."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def source_values(a: Tensor) -> Tensor | None:
     """The values that a CSR or CSC tensor was built from, unless its own gradient is watched."""
     node: Any = a.grad_fn

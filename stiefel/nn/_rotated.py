@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from .._base.internals import has_hooks
 from .._base.names import matching
 from .._base.precision import full_precision, working
-from ..constraints import constrain
+from ..constraints import constrain, project_
 from ..constraints._record import constrained, require_module
+from ..constraints._residuals import residual_limit, residual_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Side = Literal["input", "output", "both"]
@@ -37,8 +39,23 @@ class BlockRotation(nn.Module):
         for p in self.parameters():
             p.copy_(torch.eye(p.shape[-1], dtype=p.dtype, device=p.device))
 
-    def forward(self, v: Tensor, inverse: bool = False) -> Tensor:
-        """Rv or Rᵀv for each v, as rows. They are stored by columns, which saves a later copy."""
+    def forward(self, v: Any, inverse: bool = False) -> Tensor:
+        """Rv or Rᵀv for each v along the last dimension."""
+        if isinstance(v, fx.Proxy):  # traced through, this module would lose its constraints
+            tracer: Any = v.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (v, inverse), {})
+        if v.layout == torch.jagged:
+            if not v.is_contiguous():
+                raise ValueError(
+                    "this jagged input is transposed or has holes: as for nn.Linear, make it "
+                    "contiguous, with the ragged dimension second"
+                )
+            values = self._turn(v.values(), inverse).contiguous()
+            return torch.nested.nested_tensor_from_jagged(values, v.offsets())
+        return self._turn(v, inverse)
+
+    def _turn(self, v: Tensor, inverse: bool) -> Tensor:
+        """The result is stored by columns, which saves a later copy."""
         count, size, _ = self.blocks.shape
         blocks = self.blocks.to(v.dtype)
         columns = v.reshape(-1, v.shape[-1]).T
@@ -48,14 +65,15 @@ class BlockRotation(nn.Module):
         if self.rest is not None:
             rest = self.rest.to(v.dtype)
             turned = torch.cat([turned, (rest.T if inverse else rest) @ columns[count * size :]])
-        return turned.T
+        return turned.T.view(v.shape)
 
 
 class Rotated(nn.Module):
     """A linear layer whose weight W is frozen and acts as R₂WR₁, with rotations that begin at I.
 
     The rotations are block-diagonal constrained parameters, in at least float32. They turn the
-    activations, so no new weight is built. The bias is added last, and trains if it did.
+    activations, so no new weight is built. The bias is added last, and trains if it did. The
+    layer's own hooks still run, and see R₁x and WR₁x + b.
 
     Args:
         layer: an `nn.Linear`, or Transformers' `Conv1D`.
@@ -84,17 +102,21 @@ class Rotated(nn.Module):
         self.layer.weight.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.in_features:
+        if not isinstance(x, fx.Proxy) and x.shape[-1] != self.in_features:
             raise ValueError(
                 f"this layer takes {self.in_features} features, not shape {tuple(x.shape)}"
             )
-        y = x if self.input_rotation is None else self.input_rotation(x)
+        x = x if self.input_rotation is None else self.input_rotation(x)
         if self.output_rotation is None:
-            y = self.layer(y)
+            return self.layer(x)
+        # Taking the bias off again loses digits in half precision, so it is done only for hooks.
+        if has_hooks(self.layer):
+            y = self.layer(x)
+            y = y if self.bias is None else y - self.bias.to(y.dtype)
         else:
-            y = self.output_rotation(nn.functional.linear(y, self._frozen)).contiguous()
-            y = y if self.bias is None else y + self.bias.to(y.dtype)
-        return y.view(*x.shape[:-1], self.out_features)
+            y = nn.functional.linear(x, self._frozen)
+        y = self.output_rotation(y).contiguous()
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -127,6 +149,7 @@ def rotate(
     """Wrap the linear layers whose names match, such as "*.q_proj", in `Rotated`, in place.
 
     Only their weights are frozen. To train nothing else, call `model.requires_grad_(False)` first.
+    A warning names the other layers that match and hold a matrix, such as convolutions.
 
     Returns:
         `model` itself.
@@ -140,6 +163,7 @@ def rotate(
         if isinstance(modules[name.rpartition(".")[0]], Rotated):
             raise ValueError(f"{name} is rotated already: call stiefel.nn.merge first")
         _require_rotatable(layers[name], name)
+    _warn_of_others({name: modules[name] for name in matching(pattern, modules, "no module")})
     chosen = dict.fromkeys(layers[name] for name in names)
     wrapped = {layer: Rotated(layer, block_size, side).train(layer.training) for layer in chosen}
     for name, layer in layers.items():  # a shared layer stays shared
@@ -152,6 +176,8 @@ def rotate(
 def merge(model: nn.Module) -> nn.Module:
     """Replace each `Rotated` by its plain layer with the weight R₂WR₁, under the original keys.
 
+    Rotations that are not orthogonal, as averaged ones aren't, are projected, with a warning.
+
     Returns:
         `model` itself, or its layer if it is a `Rotated`.
     """
@@ -159,6 +185,9 @@ def merge(model: nn.Module) -> nn.Module:
     modules = model.named_modules(remove_duplicate=False)
     found = {name: m for name, m in modules if isinstance(m, Rotated)}
     uses = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    # Of the layers that share a weight, only the first to freeze it saw whether it trained.
+    trained = {rotated.layer.weight for rotated in found.values() if rotated._trained}
+    _project_rotations(model)
     for rotated, name in {m: name for name, m in found.items()}.items():
         if uses[rotated.layer.weight] > 1:
             warnings.warn(
@@ -166,7 +195,9 @@ def merge(model: nn.Module) -> nn.Module:
                 "tie_word_embeddings=False, or the like, before saving the model",
                 stacklevel=3,
             )
-        rotated.layer.weight = nn.Parameter(rotated.weight, rotated._trained)
+        rotated.layer.weight = nn.Parameter(rotated.weight, rotated.layer.weight in trained)
+    for weight in trained:  # a layer that it was tied to still holds it
+        weight.requires_grad_()
     for name, rotated in found.items():
         if name:
             model.set_submodule(name, rotated.layer)
@@ -182,6 +213,55 @@ def rotations(model: nn.Module) -> dict[str, Tensor]:
         if isinstance(module, BlockRotation)
         for key, p in module.named_parameters(prefix=name)
     }
+
+
+def _project_rotations(model: nn.Module) -> None:
+    """Project the rotations that are off by more than rounding, and say so."""
+    modules = [m for m in model.modules() if isinstance(m, BlockRotation)]
+    owners: dict[Tensor, nn.Module] = {p: m for m in modules for p in m.parameters()}
+    off = {}
+    for name, param, constraint in constrained(model):
+        if param in owners:
+            residual = residual_of(param, constraint)
+            if residual > residual_limit(param, constraint, 1e-4, 1e-5):
+                off[name] = residual, owners[param]
+    if not off:
+        return
+    worst = max(off, key=lambda name: off[name][0])
+    others = f", like {len(off) - 1} more" if len(off) > 1 else ""
+    warnings.warn(
+        f"{worst} is not orthogonal (residual {off[worst][0]:.1e}){others}, so merge projects it, "
+        "which changes the model: call stiefel.project_(model) after averaging, or "
+        "stiefel.unconstrain(model) to merge the rotations as they are",
+        stacklevel=4,
+    )
+    for _, rotation in off.values():
+        project_(rotation)
+
+
+def _warn_of_others(matched: dict[str, nn.Module]) -> None:
+    """Name the modules that hold a matrix which `Rotated` can't wrap."""
+    kinds: dict[str, list[str]] = {}
+    for name, module in matched.items():
+        if _holds_matrix(module) and not (name and _is_linear(module)):
+            kinds.setdefault(type(module).__name__, []).append(name or "the model itself")
+    listed = [
+        f"{names[0]} ({kind}{f', like {len(names) - 1} more' if len(names) > 1 else ''})"
+        for kind, names in kinds.items()
+    ]
+    if listed:
+        warnings.warn(
+            f"rotate wraps only nn.Linear and Transformers' Conv1D, and leaves the weights of "
+            f"{', '.join(listed)} as they are: give a pattern that matches only linear layers",
+            stacklevel=3,
+        )
+
+
+def _holds_matrix(module: nn.Module) -> bool:
+    if any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in module.parameters(recurse=False)):
+        return True
+    # Sparse and quantized layers hold theirs in another form.
+    return hasattr(module, "in_features") and not any(map(_is_linear, module.modules()))
 
 
 def _is_linear(layer: nn.Module) -> bool:

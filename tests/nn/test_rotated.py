@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -101,13 +102,85 @@ def test_code_that_reads_the_weight_sees_the_rotation():
 def test_shared_layers_stay_shared_and_tied_weights_warn():
     shared, table = nn.Linear(4, 4), nn.Embedding(4, 4)
     shared.weight = table.weight
-    model = rotate(nn.Sequential(table, shared, shared), "1")
+    other = nn.Linear(4, 4)
+    other.weight = table.weight
+    model = rotate(nn.Sequential(table, shared, shared, other), ["1", "3"])
     assert model[1] is model[2]
     turn(model)
     before = table.weight.clone()
     with pytest.warns(UserWarning, match="was tied to another"):
-        assert list(merge(model)) == [table, shared, shared]
+        assert list(merge(model)) == [table, shared, shared, other]
     assert torch.equal(table.weight, before)
+    assert all(layer.weight.requires_grad for layer in model)
+
+
+def test_merge_projects_averaged_rotations_and_says_so():
+    plain, model = network(), rotate(network(), "*", 4)
+    turn(model)
+    for p in rotations(model).values():
+        p.lerp_(torch.eye(p.shape[-1]), 0.1)
+    projected, free, averaged = (rotate(network(), "*", 4) for _ in range(3))
+    for other in (projected, free, averaged):
+        other.load_state_dict(rotations(model), strict=False)
+    with pytest.warns(UserWarning, match=r"input_rotation.* like 3 more, so merge proj") as told:
+        merge(averaged)
+    assert [warning.filename for warning in told] == [__file__]
+    torch.testing.assert_close(*(torch.linalg.svdvals(m[0].weight) for m in (averaged, plain)))
+    with warnings.catch_warnings(action="error"):
+        torch.testing.assert_close(merge(stiefel.project_(projected))[0].weight, averaged[0].weight)
+        torch.testing.assert_close(merge(stiefel.unconstrain(free))[0].weight, model[0].weight)
+
+
+@pytest.mark.parametrize("side", ["input", "output", "both"])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_hooks_fx_and_jagged_inputs(side, hooked, device):
+    plain, shapes = nn.Linear(5, 7, device=device), []
+    if hooked:
+        plain.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+        plain.register_forward_hook(lambda _, inputs, output: shapes.append(output.shape))
+    layer, x = Rotated(plain, 2, side), torch.randn(2, 3, 5, device=device)
+    turn(layer)
+    expected = x @ layer.weight.T + layer.bias
+    torch.testing.assert_close(layer(x), expected)
+    assert shapes == [(2, 3, 5), (2, 3, 7)] * hooked
+
+    traced = torch.fx.symbolic_trace(layer)
+    torch.testing.assert_close(traced(x), expected)
+    assert stiefel.residuals(traced) == stiefel.residuals(layer)
+
+    jagged = torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged)
+    found, expected = layer(jagged), expected.flatten(0, 1)[:4]
+    assert found.shape[1] == jagged.shape[1]
+    torch.testing.assert_close(found.values(), expected)
+    trained = [p for p in layer.parameters() if p.requires_grad]
+    grads = (torch.autograd.grad(y.sin().sum(), trained) for y in (found.values(), expected))
+    torch.testing.assert_close(*grads)
+    heads = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
+    with pytest.raises(ValueError, match="contiguous"):
+        layer(heads.transpose(1, 2))
+
+
+def test_a_large_bias_costs_the_other_outputs_no_digits():
+    layer = Rotated(nn.Linear(16, 16, dtype=torch.bfloat16), side="output")
+    turn(layer)
+    layer.bias.data[0] = 300
+    x = torch.randn(32, 16).bfloat16()
+    found = layer(x).double()
+    assert (found - layer.double()(x.double()))[:, 1:].abs().max() < 0.03
+
+
+def test_rotate_names_the_layers_that_it_passes_over():
+    def model():
+        sparse = stiefel.nn.SparseLinear.random(4, 4, 0.5)
+        block = nn.TransformerEncoderLayer(4, 2, 4)
+        return nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1), sparse, block)
+
+    named = r"of 0 \(Conv1d, like 1 more\), 2 \(SparseLinear\), 3.self_attn \(Multi\w+\) as"
+    with pytest.warns(UserWarning, match=named):
+        assert type(rotate(model(), "*")[3].linear1) is Rotated
+    with warnings.catch_warnings(action="error"):
+        rotate(model(), ["*.linear?", "*.out_proj"])
+        rotate(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU()), "*")
 
 
 @pytest.mark.parametrize(
