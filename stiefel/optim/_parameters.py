@@ -69,6 +69,23 @@ def named(group: Group, start: int) -> tuple[list[Tensor], list[str]]:
     return [param for _, param in unique.values()], [name for name, _ in unique.values()]
 
 
+def warn_if_geoopt(param: Tensor, name: str, optimizer: object = None) -> None:
+    """Warn if `param`, which we leave free, has a geoopt manifold that `optimizer` won't keep."""
+    manifold = getattr(param, "manifold", None)
+    kind = type(manifold).__name__
+    if _is_geoopts(manifold) and kind != "Euclidean" and not _is_geoopts(optimizer):
+        warnings.warn(
+            f"{name} is on geoopt's {kind}, which only geoopt's optimizers keep, so this one "
+            "trains it free: call stiefel.constrain(model, name, manifold) before building the "
+            "optimizer, or give that parameter to one of geoopt's alone",
+            stacklevel=2,
+        )
+
+
+def _is_geoopts(value: object) -> bool:
+    return any(cls.__module__.startswith("geoopt.") for cls in type(value).__mro__)
+
+
 def check_parameter(param: Tensor, name: str, constraint: Constraint, values: bool) -> None:
     """Raise unless `param` can be stepped, and with `values` unless it is on its manifold."""
     if not param.is_leaf:
@@ -77,6 +94,8 @@ def check_parameter(param: Tensor, name: str, constraint: Constraint, values: bo
             "x.to(device).requires_grad_(), not x.requires_grad_().to(device); or use "
             "x.detach().requires_grad_()"
         )
+    if constraint == FREE:
+        warn_if_geoopt(param, name)
     if constraint == FREE and not param.requires_grad:
         return  # frozen, and perhaps quantized to integers
     constraint.check(param, name)
