@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from operator import attrgetter
+from types import CellType
 from typing import Any
 
 import torch
@@ -127,6 +128,16 @@ def watch_all_optimizers(hook: Callable[..., Any]) -> None:
     if hook not in _own_hooks:
         _own_hooks.add(hook)
         register_optimizer_step_pre_hook(hook)
+
+
+_HOOKS_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def inside_hooks(step: Any) -> CellType | None:
+    """The cell with the function that `step` calls between its hooks, or None if it runs none."""
+    while step is not None and getattr(step, "__code__", None) != _HOOKS_WRAPPER:
+        step = getattr(step, "__wrapped__", None)
+    return step and step.__closure__[_HOOKS_WRAPPER.co_freevars.index("func")]
 
 
 def hooked_on_demand(func: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """`torch.optim` optimizers that keep parameters on their manifolds."""
 
-from ._enforce.hooks import enforce as enforce
+from ._enforce.enforcer import enforce as enforce
 from .adam import RiemannianAdam, StiefelAdam, StiefelAdamW
 from .muon import StiefelMuon
 from .sgd import RiemannianSGD, StiefelSGD

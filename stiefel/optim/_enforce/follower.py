@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,9 @@ from torch.optim import Optimizer
 
 from ..._base.internals import foreach, version
 from ..._base.precision import working
-from ...constraints._layout import is_sharded, local, shard_like
-from ...constraints._record import parameters_of
+from ...constraints import _holders
+from ...constraints._layout import Constraint, is_sharded, local, shard_like, stored
+from ...constraints._record import edit_count, parameters_of
 from ...manifolds import Euclidean
 from ...sparse._entries import dense, stored_values
 from .._groups import Group, params_of
@@ -28,43 +30,64 @@ class Follower:
     """Follows the moves that another optimizer makes on its constrained parameters.
 
     Attributes:
+        known: the constraint of each of the optimizer's parameters, or None outside the modules.
         like_free: the weights on subclasses of `Euclidean`, which keep their dtype and their decay.
-        versions: each weight's count of writes after our last step, to notice the user's own.
+        marks: each weight's marks after our last step, to notice the user's own changes.
         priming: whether this step only makes the other optimizer's state.
         starts: during a step, each stand-in's first value.
         masters: the state of our own steps, which has the master copy of a half-precision weight.
     """
 
     def __init__(self, optimizer: Optimizer, modules: list[nn.Module]) -> None:
-        known = {p: (name, c) for m in modules for name, p, c in parameters_of(m)}
-        self.params = params_of(optimizer.param_groups)
-        self.names = {p: name for p, (name, _) in known.items()}
-        self.constrained = {
-            p: known[p][1]
-            for p in self.params
-            if p in known and not known[p][1].geometry.unconstrained
-        }
-        for param, constraint in self.constrained.items():
-            foreign.require_dense(optimizer, param, self.names[param])
-            check_parameter(param, self.names[param], constraint, values=False)
-        self.like_free = {
-            p for p, c in self.constrained.items() if isinstance(c.manifold, Euclidean)
-        }
-        self.versions: dict[Tensor, int] = {}
+        self.modules = modules
+        self.constrained: dict[Tensor, Constraint] = {}
+        self.marks: dict[Tensor, tuple[Any, ...]] = {}
         self.priming = False
         self.starts: dict[Tensor, Tensor] = {}
         self.masters: States = {}
         self.stepper = Stepper(lambda group, batch: Plan(1.0, direction="given"))
+        self._search(optimizer)
+
+    def update(self, optimizer: Optimizer) -> None:
+        """Search again if a record, the optimizer's parameters or their places may have changed."""
+        same = list(map(id, params_of(optimizer.param_groups))) == list(map(id, self.params))
+        # Attaching a layer, or giving it another weight, edits no record.
+        unseen = (
+            self.known.get(stored(holder.parameters.get(key)), constraint) != constraint
+            for holder in _holders.alive()
+            for key, constraint in holder.record.items()
+        )
+        if not same or self.edits != edit_count() or any(unseen):
+            self._search(optimizer)
+
+    def _search(self, optimizer: Optimizer) -> None:
+        """Find the optimizer's parameters in the modules, and check those with a new constraint."""
+        found = [row for module in self.modules for row in parameters_of(module)]
+        names, constraints = {p: name for name, p, _ in found}, {p: c for _, p, c in found}
+        params = params_of(optimizer.param_groups)
+        known = {p: constraints.get(p) for p in params}
+        constrained = {p: c for p, c in known.items() if c and not c.geometry.unconstrained}
+        for param, constraint in constrained.items():
+            if self.constrained.get(param) != constraint:
+                foreign.require_dense(optimizer, param, names[param])
+                check_parameter(param, names[param], constraint, values=False)
+                self.marks.pop(param, None)
+        for param in self.constrained.keys() - constrained.keys():
+            foreign.narrow_state(optimizer.state.get(param, {}), param)
+            self.marks.pop(param, None)
+            self.masters.pop(param, None)
+        self.params, self.names, self.known, self.constrained = params, names, known, constrained
+        self.like_free = {p for p, c in constrained.items() if isinstance(c.manifold, Euclidean)}
+        self.edits = edit_count()
 
     def stand_ins(self, optimizer: Optimizer) -> dict[Tensor, Tensor]:
         """Check everything, and copy each constrained weight that has a gradient."""
         stepping = [p for p in self.constrained if p.grad is not None]
         # torch's distributed checkpoints step like this before they load, to make the state.
-        at_rest = not self.versions and not any(
-            group.get("lr", 1) for group in optimizer.param_groups
-        )
-        self.priming = self._checked_size() == 0 and at_rest
-        touched = [p for p in stepping if self.versions.get(p) != version(p)]
+        at_rest = not self.marks and not any(g.get("lr", 1) for g in optimizer.param_groups)
+        size = self._checked_size()
+        self.priming = at_rest and self._on_every_rank(size == 0)
+        touched = [p for p in stepping if self.marks.get(p) != _marks(p)]
         for param in touched:
             check_parameter(param, self.names[param], self.constrained[param], not self.priming)
         for param in stepping:
@@ -98,7 +121,7 @@ class Follower:
                     f"the optimizer's move of {name} has overflowed or is NaN: check its lr and "
                     "eps. The constrained weights are unchanged, but not the others or its state"
                 ) from None
-            self.versions.update((p, version(p)) for p in stand_ins)
+            self.marks.update((p, _marks(p)) for p in stand_ins)
         for param, start in zip(stand_ins, starts, strict=True):
             if stand_ins[param].dtype != param.dtype:
                 states[param][foreign.MASTER] = self.masters[param].get("master", start)
@@ -121,6 +144,12 @@ class Follower:
         if faults:
             raise faults[0]
         return size
+
+    def _on_every_rank(self, flag: bool) -> bool:
+        """Whether `flag` holds in all processes, of which some may have only empty shards."""
+        for param in {p.device_mesh: p for p in self.params if is_sharded(p)}.values():
+            flag = bool(guard.on_every_rank(param, torch.tensor(flag, device=param.device)))
+        return flag
 
     def _group(self, params: Collection[Tensor]) -> Group:
         return {
@@ -149,6 +178,11 @@ class Follower:
             found[param] = self.starts[param].detach().to(dtype, copy=True)
             found[param].grad = _shaped_like(r, param).to(dtype)
         return found
+
+
+def _marks(param: Tensor) -> tuple[Any, ...]:
+    """What changes when a weight is written to, resized or converted."""
+    return version(param), param.shape, param.dtype
 
 
 def _shaped_like(matrices: Tensor, param: Tensor) -> Tensor:

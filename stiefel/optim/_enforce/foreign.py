@@ -1,13 +1,16 @@
 """What `enforce` must know about other people's optimizers."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._base.internals import inside_hooks
 from ..._base.precision import working
+from ...constraints._layout import local
 
 MASTER = "stiefel_master"
 _EXACT = "stiefel_exact_v1"
@@ -20,28 +23,29 @@ _UNSUITABLE = {
     r"\w*ScheduleFree\w*|Lookahead": "moves the weights towards an average of its own. Use AdamW",
     r"(?i:(ada)?lomo)|LayerWiseDummyOptimizer": "steps during backward. Use AdamW",
     r"AdaHessian|SophiaH": "differentiates the gradients that it is given. Use AdamW",
-    r"ZeroRedundancyOptimizer|\w*DeepSpeed\w*": "shards the step on its own. Use fully_shard",
+    r"ZeroRedundancyOptimizer": "leaves each weight's step to one rank. Use fully_shard and AdamW",
+    r"\w*DeepSpeed\w*|DummyOptim": "is made for DeepSpeed's engine, which under ZeRO or in half "
+    "precision steps its own copies of the weights. Train with DDP or fully_shard, and AdamW",
 }
 
 
-def unwrapped(optimizer: Any) -> Optimizer:
+def unwrapped(optimizer: Any) -> Any:
     """The optimizer inside the wrappers of Accelerate and Lightning."""
     while not _WRAPPERS.isdisjoint(cls.__name__ for cls in type(optimizer).__mro__):
         optimizer = optimizer.optimizer
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"expected a torch optimizer, not a {type(optimizer).__name__}: "
-            "call stiefel.enforce(optimizer, model)"
-        )
     return optimizer
 
 
-def require_suitable(optimizer: Optimizer) -> None:
+def require_suitable(optimizer: Any) -> None:
     name = type(optimizer).__name__
     for pattern, reason in _UNSUITABLE.items():
         if any(re.fullmatch(pattern, cls.__name__) for cls in type(optimizer).__mro__):
             raise TypeError(f"{name} can't keep a constraint, since it {reason}")
-    if not getattr(type(optimizer).step, "hooked", False):
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"expected a torch optimizer, not a {name}: call stiefel.enforce(optimizer, model)"
+        )
+    if inside_hooks(type(optimizer).step) is None:
         raise TypeError(
             f"{name} can't keep a constraint, since it doesn't run torch's step hooks. If it only "
             "passes the step on to another optimizer, enforce that one"
@@ -63,9 +67,9 @@ def require_dense(optimizer: Optimizer, param: Tensor, name: str) -> None:
         )
 
 
-def with_closure_done(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def with_closure_done(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments of `step`, with its closure run and replaced by one that gives the result."""
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    closure = args[0] if args else kwargs.get("closure")
     if closure is None:
         return args, kwargs
     with torch.enable_grad():
@@ -74,14 +78,22 @@ def with_closure_done(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def once() -> Any:
         if not results:
             raise TypeError(
-                f"{type(args[0]).__name__} can't keep a constraint, since it evaluates the loss "
+                f"{type(optimizer).__name__} can't keep a constraint, since it evaluates the loss "
                 "more than once a step. Use another optimizer, or stiefel.minimize"
             )
         return results.pop()
 
-    if len(args) > 1:
-        return (args[0], once, *args[2:]), kwargs
+    if args:
+        return (once, *args[1:]), kwargs
     return args, {**kwargs, "closure": once}
+
+
+def unscale_gradients(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
+    """Divide by GradScaler's factor, as a fused optimizer has done with the gradients it saw."""
+    scale = getattr(optimizer, "grad_scale", None)
+    if scale is not None:
+        for grad in (local(param.grad).detach() for param in params):
+            grad.div_(scale.to(grad.device))
 
 
 def shield_precision(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -103,4 +115,14 @@ def widened_state(state: dict[str, Any], param: Tensor) -> Tensor | None:
     for key, value in state.items():
         if isinstance(value, Tensor) and value.dtype == param.dtype:
             state[key] = value.to(working(param.dtype))
-    return state.get(MASTER)
+    master = state.get(MASTER)
+    return master if master is not None and master.shape == param.shape else None
+
+
+def narrow_state(state: dict[str, Any], param: Tensor) -> None:
+    """Undo `widened_state`, for a weight that is no longer constrained."""
+    if state.pop(MASTER, None) is not None:
+        state.pop(_EXACT, None)
+        for key, value in state.items():
+            if key != "step" and isinstance(value, Tensor) and value.dtype == working(param.dtype):
+                state[key] = value.to(param.dtype)

@@ -64,7 +64,7 @@ def unread(batch: Batch, operands: Operands) -> Proposal:
         if not batch.geometry.unconstrained:
             allowed &= _on_manifold(batch, operands)
         elif is_sharded(batch.params[0]):
-            allowed = _on_every_rank(batch, allowed)
+            allowed = on_every_rank(batch.params[0], allowed)
     return propose(batch.plan._replace(unread=True, allowed=allowed), operands)
 
 
@@ -141,10 +141,10 @@ def _finite_gradients(operands: Operands) -> Tensor:
     return torch.stack(foreach.norm(gs, math.inf)) < math.inf
 
 
-def _on_every_rank(batch: Batch, flags: Tensor) -> Tensor:
-    """Whether each flag is set in all the processes that step a shard each."""
+def on_every_rank(param: Tensor, flags: Tensor) -> Tensor:
+    """Whether each flag is set in all the processes that hold a shard of `param`."""
     unset = flags.logical_not().float()
-    for group in batch.params[0].device_mesh.get_all_groups():  # type: ignore[attr-defined]
+    for group in param.device_mesh.get_all_groups():  # type: ignore[attr-defined]
         torch.distributed.all_reduce(unset, group=group)
     return unset == 0
 

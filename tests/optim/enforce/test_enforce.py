@@ -2,12 +2,18 @@
 
 import copy
 import io
+import signal
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import pytorch_optimizer
 import torch
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import stiefel
 from stiefel import enforce
@@ -43,6 +49,10 @@ def train(model, opt, steps):
 
 def build(name, model, **options):
     return enforce(OPTIMIZERS[name](model.parameters(), lr=0.02, **options), model)
+
+
+def everything(model, opt):
+    return copy.deepcopy([[[p, p.grad] for p in model.parameters()], opt.state_dict()["state"]])
 
 
 @each_optimizer
@@ -149,13 +159,10 @@ def test_a_fault_changes_nothing(device, fault):
         model.get_parameter(fault).grad.view(-1)[1] = torch.nan
         expected = pytest.raises(FloatingPointError, match=f"gradient of {fault}")
 
-    def everything():
-        return [[p, p.grad] for p in model.parameters()], opt.state_dict()["state"]
-
-    before = copy.deepcopy(everything())
+    before = everything(model, opt)
     with expected:
         opt.step()
-    torch.testing.assert_close(everything(), before, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(everything(model, opt), before, rtol=0, atol=0, equal_nan=True)
 
 
 def reloaded(value):
@@ -283,6 +290,159 @@ def test_nested_and_interrupted_steps(device):
         opt.interrupt = False
         train(model, opt, 2), train(other, reference, 2)
     torch.testing.assert_close(model.state_dict(), other.state_dict())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, Doubling])
+@pytest.mark.parametrize("hooks", ["earlier", "later", "global"])
+def test_hooks_see_the_real_weights_and_gradients_once(device, kind, hooks):
+    model, other, seen, wanted = network(device), network(device), [], []
+    torch.optim.SGD(model.parameters())  # which gives a subclass's parent its hooks too
+    opt, reference = (kind(m.parameters(), 0.1, 0.9) for m in (model, other))
+    enforce(reference, other)
+    for _ in range(2):
+        other.zero_grad()
+        loss_of(other).backward()
+        nn.utils.clip_grad_norm_(other.parameters(), 0.01)
+        reference.step()
+        wanted.append(everything(other, reference))
+
+    def clip(optimizer, *_):
+        (group,) = optimizer.param_groups
+        nn.utils.clip_grad_norm_(group["params"], 0.01)
+
+    def look(optimizer, *_):
+        seen.append(everything(model, optimizer))
+
+    if hooks != "earlier":
+        enforce(opt, model)
+    with ExitStack() as handles:
+        if hooks == "global":
+            handles.enter_context(register_optimizer_step_pre_hook(clip))
+            handles.enter_context(register_optimizer_step_post_hook(look))
+        else:
+            opt.register_step_pre_hook(clip), opt.register_step_post_hook(look)
+        train(model, enforce(opt, model), 2)
+    torch.testing.assert_close(seen, wanted, rtol=0, atol=0)
+
+
+def test_every_way_to_the_step_is_enforced_and_no_other_optimizer_is(device):
+    class Fresh(torch.optim.SGD):  # whose step no earlier test has enforced
+        def step(self):
+            super().step()
+
+    model, other, free = (network(device) for _ in range(3))
+    opt = Fresh(model.parameters(), 0.1)
+    ways = [opt.step, torch.compile(opt.step, backend="eager")]
+    schedule = torch.optim.lr_scheduler.StepLR(opt, 100)
+    enforce(opt, model)
+    for step in [*ways, opt.step, torch.compile(opt.step, backend="eager")]:
+        opt.zero_grad()
+        loss_of(model).backward()
+        step()
+    schedule.step()
+    train(other, stiefel.StiefelSGD(other, 0.1), 4)
+    torch.testing.assert_close(model.state_dict(), other.state_dict())
+    start = free[0].weight.detach().clone()
+    train(free, Fresh(free.parameters(), 0.1), 1)
+    torch.testing.assert_close(free[0].weight, start - 0.1 * free[0].weight.grad)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_ctrl_c_leaves_a_whole_step_and_an_error_none(device, whole):
+    class Stopped(torch.optim.AdamW):
+        def step(self):
+            if not whole:
+                raise KeyboardInterrupt
+            super().step()
+            signal.raise_signal(signal.SIGINT)
+
+    model, other = network(device), network(device)
+    opt, reference = enforce(Stopped(model.parameters(), 0.02), model), build("AdamW", other)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, opt, 1)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert len(opt.param_groups) == 1
+    loss_of(other).backward()
+    if whole:
+        reference.step()
+    torch.testing.assert_close(everything(model, opt), everything(other, reference), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("change", ["attached", "tied", "constrained", "resized", "swapped"])
+def test_a_layer_that_changes_later_is_kept(device, dtype, change):
+    model = network(device, dtype)
+    layer, spare = stiefel.constrain(nn.Linear(3, 5, False, device, dtype)), copy.deepcopy(model[3])
+    if change == "constrained":
+        layer = model[4]
+    elif change in ("resized", "swapped"):
+        layer = model[3]
+    loose = nn.Parameter(spare.weight.detach().clone())
+    params = [*model.parameters(), *{"attached": [layer.weight], "tied": [loose]}.get(change, [])]
+    opt = enforce(torch.optim.SGD(params, 0.1), model)
+    train(model, opt, 2)
+    if change == "attached":
+        model.append(layer)
+    elif change == "tied":
+        layer = model[3]
+        layer.weight = loose
+    elif change == "constrained":
+        stiefel.constrain(layer)
+    elif change == "resized":
+        layer.weight.grad = None
+        layer.weight.data = stiefel.Stiefel().random(5, 10, device=device).to(dtype)
+    else:
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+        opt.param_groups[0]["params"][:] = model.parameters()
+    opt.zero_grad()
+    opt.step()  # with no gradient at all
+    start, layer.weight.grad = exact(layer.weight).clone(), torch.randn_like(layer.weight)
+    opt.step()
+    g, found = exact(layer.weight.grad), exact(layer.weight)
+    if len(start) < len(start.T):
+        start, g, found = start.T, g.T, found.T
+    atol = 2 * torch.finfo(dtype).eps + 1e-5
+    torch.testing.assert_close(found, dense_cayley(start, g, 0.1), rtol=0, atol=atol)
+
+
+def test_a_frozen_weight_stays_and_a_freed_one_steps_as_in_torch(device):
+    model = network(device, torch.bfloat16)
+    opt = build("AdamW", model, fused=True)
+    train(model, opt, 2)
+    frozen = model[0].weight.requires_grad_(False).clone()  # with its last gradient
+    stiefel.unconstrain(model[1])
+    twin = model[1].weight.detach().clone()
+    reference, twin.grad = torch.optim.AdamW([twin], 0.02, fused=True), model[1].weight.grad
+    state = copy.deepcopy(opt.state[model[1].weight])
+    reference.state[twin] = {k: t if k == "step" else t.bfloat16() for k, t in state.items()}
+    opt.step(), reference.step()
+    assert torch.equal(model[0].weight, frozen)
+    assert torch.equal(model[1].weight, twin)
+
+
+def test_float16_overflows_are_skipped_by_a_fused_optimizer(device):
+    model, other = (network(device, torch.float16) for _ in range(2))
+    opt, reference = (build("Adam", m, fused=True) for m in (model, other))
+    scaler = torch.amp.GradScaler(device.type, 2.0**14)
+    scaler.scale(torch.ones((), device=device))
+    for overflows in (True, False, True, False):
+        for p, twin in zip(model.parameters(), other.parameters(), strict=True):
+            twin.grad = torch.randn_like(p).clamp(-1, 1) * (60_000 / scaler.get_scale())
+            p.grad = twin.grad * scaler.get_scale()  # whose norm float16 can't hold
+        if overflows:
+            model[4].bias.grad[0] = torch.inf
+        scaler.step(opt)
+        scaler.update()
+        if not overflows:
+            reference.step()
+            torch.testing.assert_close(everything(model, opt), everything(other, reference))
+
+
+def test_deepspeed_is_refused_by_name_though_it_is_no_torch_optimizer():
+    base = type("DeepSpeedOptimizer", (), {})
+    with pytest.raises(TypeError, match=r"BF16_Optimizer can't.*DeepSpeed.*fully_shard"):
+        enforce(type("BF16_Optimizer", (base,), {})(), network())
 
 
 def test_mistakes_are_named():
