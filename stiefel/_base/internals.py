@@ -22,7 +22,6 @@ Convolution = nn.modules.conv._ConvNd
 
 autocast_disabled = torch._C._DisableAutocast
 untransformed = torch._C._DisableFuncTorch  # for making tensors that outlive a torch.func call
-is_autocast_enabled = torch._C._is_any_autocast_enabled
 never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 
 coo_indices = Tensor._indices  # these two work on uncoalesced tensors too
@@ -63,6 +62,11 @@ def copy_all_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
             calls.setdefault(target.dtype, []).append((target, value))
     for pairs in calls.values():
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
+
+
+def is_autocast_enabled() -> bool:
+    """Whether autocast is on for any device. torch's own function for that leaves out MPS."""
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 
 def mark_static(t: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The precision that the geometry is computed in."""
 
 import threading
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ _HALF = {
     torch.complex32: torch.complex64,
 }
 _BACKENDS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_PARENTS: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)  # which those inherit
 _LOWERED = ("tf32", "bf16")
 
 
@@ -40,26 +41,27 @@ def no_inference() -> AbstractContextManager[Any]:
 
 
 def is_lowered() -> bool:
-    """Whether float32 products are rounded to TF32 or bfloat16."""
-    return _BACKENDS[0].fp32_precision in _LOWERED or _BACKENDS[1].fp32_precision in _LOWERED
+    """Whether float32 products are rounded to TF32 or bfloat16, outside `full_precision`."""
+    with full_precision._lock:
+        return full_precision._saved is not None or _is_lowered_now()
 
 
 class full_precision:
     """A context in which float32 products are float32: no autocast, TF32 or bfloat16.
 
-    The last two are switches of the whole process, so the last thread to leave restores them.
+    The last two are switches of the whole process, so the last thread to leave restores them,
+    unless another thread has lowered them anew.
     """
 
     _lock = threading.RLock()
     _inside = 0  # how many contexts are open
-    _restore: ExitStack | None = None
+    _saved: tuple[str, list[str]] | None = None
 
     def __enter__(self) -> None:
         cls = full_precision
         with cls._lock:
-            if is_lowered():
-                cls._restore = cls._restore or ExitStack()
-                _raise_precision(cls._restore)
+            if _is_lowered_now():
+                cls._saved = _raise_precision()
             cls._inside += 1
         self._autocast = autocast_disabled() if is_autocast_enabled() else None
         if self._autocast is not None:
@@ -71,18 +73,36 @@ class full_precision:
         cls = full_precision
         with cls._lock:
             cls._inside -= 1
-            if cls._restore is not None and not cls._inside:
-                cls._restore.close()
-                cls._restore = None
+            if cls._saved is not None and not cls._inside:
+                if not _is_lowered_now():
+                    _restore_precision(*cls._saved)
+                cls._saved = None
 
 
-def _raise_precision(restore: ExitStack) -> None:
-    """Switch TF32 and bfloat16 products off, and note in `restore` how to undo that."""
-    for backend in _BACKENDS:
-        value, backend.fp32_precision = backend.fp32_precision, "none"
-        inherited = backend.fp32_precision == value  # and so it must stay
-        restore.callback(setattr, backend, "fp32_precision", "none" if inherited else value)
-        backend.fp32_precision = "ieee"
-    # torch has an overall switch too, which can't be read while a backend's contradicts it.
-    restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+def _is_lowered_now() -> bool:
+    return _BACKENDS[0].fp32_precision in _LOWERED or _BACKENDS[1].fp32_precision in _LOWERED
+
+
+def _raise_precision() -> tuple[str, list[str]]:
+    """Switch TF32 and bfloat16 products off. Returns the overall switch and each backend's.
+
+    torch raises in any thread that reads them while they disagree, so one call sets them all.
+    """
+    own = [
+        "none" if backend.fp32_precision == parent.fp32_precision else backend.fp32_precision
+        for backend, parent in zip(_BACKENDS, _PARENTS, strict=True)
+    ]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # they disagree already, since the user has set a backend's alone
+        for backend in _BACKENDS:
+            backend.fp32_precision = "ieee"
+        overall = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
+    return overall, own
+
+
+def _restore_precision(overall: str, own: list[str]) -> None:
+    torch.set_float32_matmul_precision(overall)
+    for backend, value in zip(_BACKENDS, own, strict=True):
+        backend.fp32_precision = value

@@ -34,8 +34,8 @@ def orthogonalize(
     unit = largest(a) * share if k is None else largest(k).add(largest(a), alpha=share)
     unit = torch.threshold(unit.sub(largest(g), alpha=64 * torch.finfo(g.dtype).eps), 0, torch.inf)
     if k is None:
-        return skew_sign(a / unit, products), None
-    a, k = a / unit, k / unit
+        return skew_sign(_divided(a, unit), products), None
+    a, k = _divided(a, unit), _divided(k, unit)
     if products.few_calls:
         return _without_factors(a, k, products)
     r = _root(exact_gram(k) if careful else products.gram(k)).to(k.dtype)
@@ -76,6 +76,13 @@ def matrix_sign(a: Tensor) -> Tensor:
         a = add_product(a * (1.5 * scale), a, a.mH @ a, -0.5 * scale**3)
         lowest = 1.5 * scale * lowest - 0.5 * (scale * lowest) ** 3
     return a
+
+
+def _divided(a: Tensor, unit: Tensor) -> Tensor:
+    """A over a real number. torch's complex division forms 1/unit, which may overflow."""
+    if not a.is_complex():
+        return a / unit
+    return torch.view_as_complex(torch.view_as_real(a.resolve_conj()) / unit.unsqueeze(-1))
 
 
 @off_mps

@@ -1,6 +1,7 @@
 """Half-precision parameters, autocast, loss scaling and lowered float32 products."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import stiefel
 from stiefel import StiefelAdam, StiefelMuon, StiefelSGD
+from stiefel._base.precision import full_precision, is_lowered
 from tests.helpers import orthogonality_error, point
 
 each_optimizer = pytest.mark.parametrize("optimizer", [StiefelSGD, StiefelAdam, StiefelMuon])
@@ -99,6 +101,50 @@ def test_an_inherited_precision_stays_inherited():
     with torch.backends.flags(fp32_precision="tf32"):
         stiefel.Stiefel().random(4, 2)
     assert [backend.fp32_precision for backend in backends] == ["none", "none"]
+
+
+def test_autocast_is_suspended_on_mps_too():
+    torch.set_autocast_enabled("mps", True)
+    try:
+        with full_precision():
+            assert not torch.is_autocast_enabled("mps")
+        assert torch.is_autocast_enabled("mps")
+    finally:
+        torch.set_autocast_enabled("mps", False)
+
+
+def test_another_thread_may_read_or_set_the_switch_at_any_moment():
+    readings = set()
+
+    def read(*_):  # between any two lines, as another thread might
+        readings.add(torch.backends.cuda.matmul.allow_tf32)
+        return read
+
+    tracer = sys.gettrace()
+    torch.set_float32_matmul_precision("high")
+    try:
+        sys.settrace(read)
+        with full_precision():
+            assert is_lowered()  # so that a step that is compiled now gets exact products
+        sys.settrace(tracer)
+        assert readings == {True, False}
+        with full_precision():
+            torch.set_float32_matmul_precision("medium")
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        sys.settrace(tracer)
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.cfloat, 1e-42), (torch.cdouble, 1e-320)])
+@pytest.mark.parametrize("shape", [(6, 3), (4, 4)])
+@pytest.mark.parametrize("capturable", [False, True])
+def test_complex_muon_takes_a_tiny_gradient_like_any(device, dtype, scale, shape, capturable):
+    x = point(shape, dtype, device).detach()
+    y, g = x.clone(), torch.randn_like(x)
+    stiefel.StiefelMuon([x], 0.1, capturable=capturable).step(grads=[g * scale])
+    stiefel.StiefelMuon([y], 0.1).step(grads=[g])
+    torch.testing.assert_close(x, y, rtol=0, atol=5e-3)  # such numbers have three digits
 
 
 @each_optimizer
