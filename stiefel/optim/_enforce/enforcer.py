@@ -44,20 +44,19 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
         _require_agreement(inner, module)
         return optimizer
     foreign.require_suitable(inner)
-    enforcer = vars(inner).get("_stiefel_enforcer")
-    modules = [module] if enforcer is None else [*enforcer.follower.modules, module]
-    follower = Follower(inner, list(dict.fromkeys(modules)))
-    if not follower.constrained:
+    enforcer = vars(inner).get("_stiefel_enforcer") or _Enforcer()
+    enforcer.follower.search(inner, module)
+    if not enforcer.follower.constrained:
         warnings.warn(
             f"this {type(inner).__name__} has no constrained parameter of that "
             f"{type(module).__name__}, so nothing will be kept orthogonal: call stiefel.constrain, "
             "and build the optimizer from the same module",
             stacklevel=2,
         )
-    if enforcer is None:
+    if "_stiefel_enforcer" not in vars(inner):
         inner.register_state_dict_post_hook(foreign.shield_precision)
-    intercept(inner)
-    vars(inner)["_stiefel_enforcer"] = _Enforcer(follower)
+        intercept(inner)
+        vars(inner)["_stiefel_enforcer"] = enforcer
     return optimizer
 
 
@@ -68,8 +67,8 @@ class _Enforcer:
         lending: whether the optimizer has the stand-ins now.
     """
 
-    def __init__(self, follower: Follower) -> None:
-        self.follower, self.lending = follower, False
+    def __init__(self) -> None:
+        self.follower, self.lending = Follower(), False
 
     @never_compiled
     def step(self, optimizer: Optimizer, plain: Step, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -38,15 +38,17 @@ class Follower:
         masters: the state of our own steps, which has the master copy of a half-precision weight.
     """
 
-    def __init__(self, optimizer: Optimizer, modules: list[nn.Module]) -> None:
-        self.modules = modules
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
+        self.params: list[Tensor] = []
+        self.known: dict[Tensor, Constraint | None] = {}
+        self.edits = edit_count()
         self.constrained: dict[Tensor, Constraint] = {}
         self.marks: dict[Tensor, tuple[Any, ...]] = {}
         self.priming = False
         self.starts: dict[Tensor, Tensor] = {}
         self.masters: States = {}
         self.stepper = Stepper(lambda group, batch: Plan(1.0, direction="given"))
-        self._search(optimizer)
 
     def update(self, optimizer: Optimizer) -> None:
         """Search again if a record, the optimizer's parameters or their places may have changed."""
@@ -58,11 +60,12 @@ class Follower:
             for key, constraint in holder.record.items()
         )
         if not same or self.edits != edit_count() or any(unseen):
-            self._search(optimizer)
+            self.search(optimizer)
 
-    def _search(self, optimizer: Optimizer) -> None:
+    def search(self, optimizer: Optimizer, *added: nn.Module) -> None:
         """Find the optimizer's parameters in the modules, and check those with a new constraint."""
-        found = [row for module in self.modules for row in parameters_of(module)]
+        modules = list(dict.fromkeys([*self.modules, *added]))
+        found = [row for module in modules for row in parameters_of(module)]
         names, constraints = {p: name for name, p, _ in found}, {p: c for _, p, c in found}
         params = params_of(optimizer.param_groups)
         known = {p: constraints.get(p) for p in params}
@@ -78,7 +81,7 @@ class Follower:
             self.masters.pop(param, None)
         self.params, self.names, self.known, self.constrained = params, names, known, constrained
         self.like_free = {p for p, c in constrained.items() if isinstance(c.manifold, Euclidean)}
-        self.edits = edit_count()
+        self.modules, self.edits = modules, edit_count()
 
     def stand_ins(self, optimizer: Optimizer) -> dict[Tensor, Tensor]:
         """Check everything, and copy each constrained weight that has a gradient."""
