@@ -6,7 +6,7 @@ ordinary code then runs on the compiler's stand-ins, and Inductor gets its opera
 
 from contextlib import nullcontext
 from functools import cache
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -25,13 +25,24 @@ from ._step.overlap import require_separate
 from ._stepper import Stepper
 
 _optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+# A graph names its optimizer by a number that is the same in each run, so that it can be cached.
+_numbered: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_numbers = count()
 _NO_SETTINGS = ("params", "param_names", "manifold", "constraints")
 
 
 def register(optimizer: Any) -> None:
     """Let the compiler take this optimizer's step."""
     _declare()
-    _optimizers[id(optimizer)], optimizer._registered = optimizer, True
+    if id(optimizer) not in _optimizers:
+        optimizer._number, optimizer._registered = next(_numbers), True
+        _optimizers[id(optimizer)] = _numbered[optimizer._number] = optimizer
+        optimizer.register_state_dict_pre_hook(_look_for_skips)
+
+
+def _look_for_skips(optimizer: Any) -> None:
+    """A replayed CUDA graph runs no Python, so saving is the one chance to tell of its skips."""
+    optimizer._stepper.skips.look(optimizer.param_groups, optimizer.state)
 
 
 def step(optimizer: Any, given: Any) -> bool:
@@ -117,6 +128,8 @@ def _traced(
     with _ExactProducts() if is_lowered() else nullcontext(), full_precision():
         batches = stepper.batches(groups, grads, known, touched=False)
         transaction.commit(transaction.propose_all(batches, batches), known)
+    if batches:
+        torch.ops.stiefel.count_step(batches[0].tallies[0], optimizer._number)
 
 
 @cache
@@ -132,6 +145,12 @@ def _declare() -> None:
             return (a @ b).contiguous()
 
     exact_product.register_fake(lambda a, b: a.new_empty(*a.shape[:-1], b.shape[-1]))
+
+    # The compiler would drop an operation that claims to write nothing.
+    @torch.library.custom_op("stiefel::count_step", mutates_args=("tally",))
+    def count_step(tally: Tensor, number: int) -> None:
+        optimizer = _numbered[number]
+        optimizer._stepper.skips.count_step(optimizer.param_groups, optimizer.state)
 
 
 class _ExactProducts(DispatchMode):

@@ -12,6 +12,7 @@ from ._sharded import ranks
 from ._step import transaction
 from ._step.batch import Batch, Rule, States, sort_alike
 from ._step.operands import Memo
+from ._step.skips import SkipWatch
 
 
 class Stepper:
@@ -26,6 +27,7 @@ class Stepper:
         self.rule = rule
         self.memos: dict[int, Memo] = {}
         self.tallies: dict[Tensor, Tensor] = {}
+        self.skips = SkipWatch(self.tallies)
 
     def step(self, groups: list[Group], grads: Iterable[Tensor | None], states: States) -> None:
         """Step each parameter that has a gradient, or raise and change nothing."""
@@ -37,6 +39,8 @@ class Stepper:
         for batch in stepped:
             batch.memo.marks = batch.marks()
             self.memos[id(batch.params[0])] = batch.memo
+        if self.tallies:
+            self.skips.count_step(groups, states)
 
     def batches(
         self,

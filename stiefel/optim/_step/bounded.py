@@ -16,13 +16,19 @@ _PRODUCTS = Division()
 _REPAIR = {torch.float32: (3, 3e-3), torch.float64: (7, 1e-3)}
 _EXACT = 1e-7  # below the ‖E²‖_F of any weight that is off by more than the tolerance
 _ROUNDED = 0.012  # E's eigenvalues in the root mean square: above what bfloat16's rounding makes
+_UNROUNDED = 3e-5  # and between what a step leaves and what float16's rounding makes
 
 
 class Bounded(Fused):
     """A long step is shortened to where a fixed series is exact, and then repaired.
 
     A bad gradient or start shows in the defect of the result, so that is the one thing to check.
+
+    Attributes:
+        start_size: the ‖E²‖_F of a start that was repaired too.
     """
+
+    start_size: Tensor | None = None
 
     def __init__(self, plan: Plan, operands: Operands) -> None:
         super().__init__(plan, operands, _PRODUCTS)
@@ -30,6 +36,8 @@ class Bounded(Fused):
         order, most = _REPAIR[y.dtype.to_real()]
         most = min(most, _ROUNDED**2 * min(y.shape[-2:]) ** 0.5)
         self.results[0], size = _repair(y, order)
+        if self.start_size is not None:
+            size = torch.maximum(size, self.start_size)
         size = operands.each(size, torch.amax)
         if plan.allowed is not None:  # remembered, since it is worked out only after a write
             # A refused weight steps again once it is exact. One that is so now is a reflection.
@@ -40,6 +48,11 @@ class Bounded(Fused):
 
     def step(self, x: Tensor, g: Tensor, state: list[Tensor]) -> list[Tensor]:
         self.starts = [x, *state]
+        # Muon's direction would raise the start's defect, with all else that is small, to a step.
+        if self.plan.rounded and self.plan.direction == "spectral":
+            repaired, self.start_size = _repair(x, _REPAIR[x.dtype.to_real()][0])
+            is_off = self.start_size > _UNROUNDED**2 * min(x.shape[-2:]) ** 0.5
+            x = torch.where(is_off[..., None, None], repaired, x)
         return super().step(x, g, state)
 
     def resolve(

@@ -65,7 +65,8 @@ def unread(batch: Batch, operands: Operands) -> Proposal:
             allowed &= _on_manifold(batch, operands)
         elif is_sharded(batch.params[0]):
             allowed = on_every_rank(batch.params[0], allowed)
-    return propose(batch.plan._replace(unread=True, allowed=allowed), operands)
+    rounded = batch.touched or batch.dtype != batch.params[0].dtype
+    return propose(batch.plan._replace(unread=True, allowed=allowed, rounded=rounded), operands)
 
 
 def read(probes: list[Tensor]) -> list[float]:

@@ -26,6 +26,7 @@ class Plan(NamedTuple):
         careful: whether to cope with any finite g, and with an x that is off by rounding.
         unread: whether nothing may be read, so that a parameter that fails must stay as it is.
         allowed: for an `unread` plan, whether each parameter may step, if that has been worked out.
+        rounded: for an `unread` plan, whether x may be off by the rounding of half precision.
     """
 
     size: float | Tensor
@@ -44,6 +45,7 @@ class Plan(NamedTuple):
     careful: bool = False
     unread: bool = False
     allowed: Tensor | None = None
+    rounded: bool = False
 
 
 class Proposal:

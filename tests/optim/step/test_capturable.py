@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import stiefel
 from stiefel import Stiefel, StiefelAdam, StiefelMuon, StiefelSGD
+from stiefel.optim._step import guard
 from tests.helpers import DTYPES, dense_cayley, exact, guarantee, orthogonality_error, point
 
 OPTIMIZERS = {
@@ -74,6 +76,47 @@ def test_a_weight_off_its_manifold_stays_and_is_counted(device, manifold, tracke
     xs[1].data.copy_(xs[0])
     opt.step(grads=[torch.randn_like(x) for x in xs])
     assert opt.skipped_steps == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("lr", "sizes"), [(0.1, (2, 3, 1)), (1.0, (1, 8, 3))])
+def test_muon_steps_from_a_rounded_weight(device, dtype, lr, sizes):
+    conv = stiefel.constrain(nn.Conv2d(*sizes, bias=False, device=device))
+    conv.to(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype)
+    other = copy.deepcopy(conv)
+    opt, reference = StiefelMuon(conv, lr, capturable=True), StiefelMuon(other, lr)
+    g = torch.randn_like(conv.weight)
+    opt.step(grads=[g]), reference.step(grads=[g])
+    assert opt.skipped_steps == 0
+    rounding = torch.finfo(torch.bfloat16).eps
+    torch.testing.assert_close(conv.weight, other.weight, rtol=0, atol=2 * rounding)
+
+
+@pytest.mark.parametrize(("start", "told_at"), [(1, 2), (30, 64)])
+def test_a_run_of_skips_is_told_once_with_few_reads(monkeypatch, device, start, told_at):
+    layer, reads, told, read = network(device)[0], [], {}, guard.read
+    monkeypatch.setattr(guard, "read", lambda probes: reads.append(None) or read(probes))
+    opt = StiefelSGD(layer, 0.01, capturable=True)
+    for step in range(1, 129):
+        weight = torch.full_like(layer.weight, math.nan if step >= start else 1)
+        bias = torch.full_like(layer.bias, 1 if step % 3 else math.nan)  # which is no run
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            opt.step(grads=[weight, bias])
+        if caught:
+            told[step] = str(caught[0].message)
+    assert list(told) == [told_at]
+    assert told[told_at].startswith("weight is not being trained")
+    assert len(reads) == 7
+
+
+def test_saving_tells_of_skips_that_no_look_has_seen(device):
+    x = point((4, 2), torch.float32, device)
+    opt = StiefelSGD([x], 0.1, capturable=True)
+    for value in (1, 1, 1, math.nan, math.nan):
+        opt.step(grads=[torch.full_like(x, value)])
+    with pytest.warns(UserWarning, match="parameter 0 is not being trained"):
+        opt.state_dict()
 
 
 def test_a_reflection_stays_where_it_is(device):
@@ -233,6 +276,10 @@ def compare_compiled(make, given, backend, device):
     assert max(map(orthogonality_error, given[0]["params"])) <= 1e-5
     assert opt.skipped_steps == reference.skipped_steps == 3
     assert opt.shortened_steps == reference.shortened_steps
+    parameters(opt)[0].grad.fill_(math.nan)
+    with pytest.warns(UserWarning, match="parameter 0 is not being trained"):
+        for _ in range(20):
+            step()
 
 
 @each_optimizer
