@@ -150,7 +150,8 @@ class Follower:
 
     def _on_every_rank(self, flag: bool) -> bool:
         """Whether `flag` holds in all processes, of which some may have only empty shards."""
-        for param in {p.device_mesh: p for p in self.params if is_sharded(p)}.values():
+        sharded: list[Any] = list(filter(is_sharded, self.params))
+        for param in {p.device_mesh: p for p in sharded}.values():
             flag = bool(guard.on_every_rank(param, torch.tensor(flag, device=param.device)))
         return flag
 

@@ -23,10 +23,10 @@ _intercepted: WeakSet[Step] = WeakSet()
 def intercept(optimizer: Optimizer) -> None:
     """Send the hooked steps of the optimizer's class, and of its parents, to its enforcer."""
     for cls in type(optimizer).__mro__:
-        hooked = vars(cls).get("step")
+        hooked: Any = vars(cls).get("step")
         cell = inside_hooks(hooked)
         if cell is not None and cell.cell_contents not in _intercepted:
-            plain = cell.cell_contents
+            plain: Step = cell.cell_contents
             cell.cell_contents = _through_enforcer(plain)
             _intercepted.add(cell.cell_contents)
             if getattr(hooked, "__wrapped__", None) is plain:  # and so no other code is skipped

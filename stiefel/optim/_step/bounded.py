@@ -52,7 +52,7 @@ class Bounded(Fused):
         if self.plan.rounded and self.plan.direction == "spectral":
             repaired, self.start_size = _repair(x, _REPAIR[x.dtype.to_real()][0])
             is_off = self.start_size > _UNROUNDED**2 * min(x.shape[-2:]) ** 0.5
-            x = torch.where(is_off[..., None, None], repaired, x)
+            x = torch.where(is_off.view(*is_off.shape, 1, 1), repaired, x)
         return super().step(x, g, state)
 
     def resolve(
