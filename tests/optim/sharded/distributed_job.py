@@ -154,6 +154,14 @@ def check_skipping(model, opt):
         assert opt.skipped_steps == count
 
 
+def check_warm_up_with_an_empty_shard():
+    """At a rate of zero, only the ranks that hold a row can tell that there is a gradient."""
+    layer = stiefel.constrain(nn.Linear(4, 1))
+    fully_shard(layer, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    train(layer, stiefel.enforce(torch.optim.AdamW(layer.parameters(), 0), layer), torch.ones(2, 4))
+    assert stiefel.residuals(layer)["weight"] <= 1e-5
+
+
 def check_other_dtypes():
     """With whole gradients, which each rank cuts for itself."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -222,6 +230,7 @@ if __name__ == "__main__":
     check_sharded_errors(*check(replicate, OPTIMIZERS["adam"], root / "hybrid"))
     check(nn.parallel.DistributedDataParallel, OPTIMIZERS["enforced"], root / "ddp-enforced")
     check(by_columns, OPTIMIZERS["adam"], root / "columns")
+    check_warm_up_with_an_empty_shard()
     check_other_dtypes()
     check_shared_rotation()
     check_zero_redundancy()
