@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from operator import attrgetter
+from types import CellType
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ Convolution = nn.modules.conv._ConvNd
 
 autocast_disabled = torch._C._DisableAutocast
 untransformed = torch._C._DisableFuncTorch  # for making tensors that outlive a torch.func call
-is_autocast_enabled = torch._C._is_any_autocast_enabled
 never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 
 coo_indices = Tensor._indices  # these two work on uncoalesced tensors too
@@ -62,6 +62,11 @@ def copy_all_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
             calls.setdefault(target.dtype, []).append((target, value))
     for pairs in calls.values():
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
+
+
+def is_autocast_enabled() -> bool:
+    """Whether autocast is on for any device. torch's own function for that leaves out MPS."""
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 
 def mark_static(t: Tensor) -> None:
@@ -133,6 +138,16 @@ def watch_all_optimizers(hook: Callable[..., Any]) -> None:
     if hook not in _own_hooks:
         _own_hooks.add(hook)
         register_optimizer_step_pre_hook(hook)
+
+
+_HOOKS_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def inside_hooks(step: Any) -> CellType | None:
+    """The cell with the function that `step` calls between its hooks, or None if it runs none."""
+    while step is not None and getattr(step, "__code__", None) != _HOOKS_WRAPPER:
+        step = getattr(step, "__wrapped__", None)
+    return step and step.__closure__[_HOOKS_WRAPPER.co_freevars.index("func")]
 
 
 def hooked_on_demand(func: Callable[..., Any]) -> Callable[..., Any]:
