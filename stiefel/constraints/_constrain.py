@@ -1,23 +1,36 @@
 """Constraining a module's parameters, and putting them on their manifolds."""
 
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._base.internals import Convolution, has_values
-from .._base.names import matching
+from .._base.names import matching, plain_name
 from .._base.precision import full_precision, widen
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
-from ._layout import Constraint
-from ._record import constrained, recorded, require_module, write_record
+from ._layout import Constraint, local
+from ._record import constrained, require_module, write_record
 from ._residuals import residual_limit, residual_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_Entry = tuple[str, Tensor, Constraint]
 _STIEFEL = Stiefel()
+_LORA_FACTOR = re.compile(r"(?<=lora_)[AB](?=\.)|(?<=lora_embedding_)[AB](?=\.)")
+
+PROJECTED = (
+    "{name} is not on {manifold} (residual {residual:.1e}): it has been projected, which changes "
+    "the model"
+)
+_ADAPTED = (
+    "{name} is a factor of an adapter that isn't zero, as after PiSSA, OLoRA or training, so "
+    "projecting it on {manifold} (residual {residual:.1e}) changes the model: constrain a fresh "
+    "adapter that has init_lora_weights=True, or leave this factor free"
+)
 
 
 def constrain(
@@ -34,7 +47,8 @@ def constrain(
 
     Args:
         name: the parameter, perhaps of a submodule: "encoder.fc.weight". Or a pattern such as
-            "*.q_proj.weight", or a list of these. Each must match something.
+            "*.q_proj.weight", or a list of these. Each must match something. The parts that
+            `torch.compile`, checkpointing and DDP add to a name may be left out.
         blocks: split the rows into this many matrices, one for each gate or head.
         flatten: treat the parameter as one (first dimension, rest) matrix, and not as a batch.
             The default is true for convolutions.
@@ -43,13 +57,14 @@ def constrain(
         `module` itself.
     """
     require_module(module, "constrain")
-    params, wanted = dict(module.named_parameters(remove_duplicate=False)), {}
-    for key in matching(name, params, f"{type(module).__name__} has no parameter"):
+    params, wanted = dict(module.named_parameters(remove_duplicate=False)), []
+    for key in matching(name, params, f"{type(module).__name__} has no parameter", module):
         owner, flat = module.get_submodule(key.rpartition(".")[0]), flatten
         if flat is None and not nn.parameter.is_lazy(params[key]):
             is_kernel = isinstance(owner, Convolution) and params[key].ndim > 2
             flat = is_kernel and not isinstance(manifold, Euclidean | SparseSupport)
-        wanted[key] = constraint = Constraint(manifold, blocks, bool(flat))
+        constraint = Constraint(manifold, blocks, bool(flat))
+        wanted.append((key, params[key], constraint))
         groups = owner.groups if isinstance(owner, Convolution) and flat else 1
         if groups > 1:
             constraint.check(params[key], key)
@@ -59,7 +74,8 @@ def constrain(
                 f"one constraint over them leaves none orthogonal: pass blocks={groups}",
                 stacklevel=2,
             )
-    impose(module, wanted)
+    adapting = [params[key] for key, _, _ in wanted if _is_active_factor(key, params)]
+    impose(module, wanted, _ADAPTED, only=set(adapting))
     return module
 
 
@@ -73,7 +89,8 @@ def unconstrain(module: _Module, name: str | Sequence[str] = "*") -> _Module:
     own = {param for _, param, _ in constrained(module)}
     params = {key: p for key, p in module.named_parameters(remove_duplicate=False) if p in own}
     if params or name != "*":
-        keys = matching(name, params, f"{type(module).__name__} has no constrained parameter")
+        lack = f"{type(module).__name__} has no constrained parameter"
+        keys = matching(name, params, lack, module)
         write_record(module, {params[key]: None for key in keys})
     return module
 
@@ -81,7 +98,7 @@ def unconstrain(module: _Module, name: str | Sequence[str] = "*") -> _Module:
 def project_(module: _Module) -> _Module:
     """Put every constrained parameter on its manifold: after initialising, loading or averaging."""
     require_module(module, "project_")
-    impose(module, recorded(module))
+    impose(module, constrained(module))
     return module
 
 
@@ -91,42 +108,71 @@ def residuals(module: nn.Module) -> dict[str, float]:
     return {name: residual_of(p, c) for name, p, c in constrained(module)}
 
 
-def impose(module: nn.Module, wanted: dict[str, Constraint], expected_on: bool = False) -> None:
-    """Record all of the constraints and project their weights, or raise and change nothing.
-
-    If they are `expected_on` their manifolds, one that is off by more than rounding gets a warning.
-    """
-    params, updates = dict(module.named_parameters(remove_duplicate=False)), {}
+def located(module: nn.Module, wanted: dict[str, Constraint]) -> list[_Entry]:
+    """Each constraint with the parameter that it names, whatever has wrapped that since."""
+    params = dict(module.named_parameters(remove_duplicate=False))
+    plain = {plain_name(name, module): param for name, param in params.items()}
+    entries: list[_Entry] = []
     for name, constraint in wanted.items():
-        if name not in params:
+        param = params.get(name, plain.get(plain_name(name)))
+        if param is None:
             raise ValueError(
                 f"{type(module).__name__} has no parameter {name!r}: pass the module that these "
-                "constraints came from, with the same wrappers"
+                "constraints came from"
             )
-        if nn.parameter.is_lazy(param := params[name]):
+        entries.append((name, param, constraint))
+    return entries
+
+
+def impose(
+    module: nn.Module,
+    entries: Iterable[_Entry],
+    notice: str | None = None,
+    only: set[Tensor] | None = None,
+) -> bool:
+    """Record all of the constraints and project their weights, or raise and change nothing.
+
+    Args:
+        notice: the warning if any weight is moved further than rounding, with fields for the
+            `name`, `manifold` and `residual` of the furthest.
+        only: the weights that the notice is for, if not all.
+
+    Returns:
+        Whether the notice was given.
+    """
+    records: dict[Tensor, Constraint | None] = {}
+    values, far = [], []
+    for name, param, constraint in entries:
+        if nn.parameter.is_lazy(param):
             raise ValueError(
                 f"{name} has no shape yet: run the lazy module once, then constrain it"
             )
+        if param.ndim > 1 and 0 in param.shape[-2:]:  # as AdaLoRA's factors are at rank 0
+            records[param] = None
+            continue
         constraint.check(param, name)
-        updates[param] = constraint, _projection(param, name, constraint, expected_on)
+        records[param] = constraint
+        residual = residual_of(param, constraint)
+        if not has_values(param) or residual <= residual_limit(param, constraint, 1e-5, 1e-12):
+            continue
+        x = widen(constraint.load(param.detach()))
+        values.append((param, constraint, _projection(x, name, constraint)))
+        is_noticed = notice and (only is None or param in only)
+        if is_noticed and not constraint.geometry.holds(x, param.dtype).all():
+            far.append((residual, plain_name(name, module), constraint.geometry.name))
+    if notice and far:
+        residual, name, manifold = max(far)
+        name += f" (like {len(far) - 1} more)" if len(far) > 1 else ""
+        warnings.warn(notice.format(name=name, manifold=manifold, residual=residual), stacklevel=3)
     with torch.no_grad():
-        for param, (constraint, value) in updates.items():
-            if value is not None:
-                constraint.store(param, value)
-    write_record(module, {param: constraint for param, (constraint, _) in updates.items()})
+        for param, constraint, value in values:
+            constraint.store(param, value)
+    write_record(module, records)
+    return bool(far)
 
 
-def _projection(
-    param: Tensor, name: str, constraint: Constraint, expected_on: bool
-) -> Tensor | None:
-    """The new value of a parameter, or None if it can stay as it is."""
-    if not has_values(param):
-        return None
-    if (residual := residual_of(param, constraint)) <= residual_limit(
-        param, constraint, 1e-5, 1e-12
-    ):
-        return None
-    x = widen(constraint.load(param.detach()))
+def _projection(x: Tensor, name: str, constraint: Constraint) -> Tensor:
+    """The nearest point to a weight's matrices."""
     if not x.isfinite().all():
         raise ValueError(f"{name} has NaN or infinite entries: initialise it first")
     if degeneracy := constraint.geometry.degeneracy(x):
@@ -136,8 +182,13 @@ def _projection(
             "weight that must start at zero, as LoRA's B does, can't be constrained",
             stacklevel=4,
         )
-    elif expected_on and not constraint.geometry.holds(x, param.dtype).all():
-        remedy = "it has been projected, which changes the model"
-        warnings.warn(constraint.geometry.off_message(name, residual, remedy), stacklevel=4)
     with full_precision():
         return constraint.manifold.project(x)
+
+
+def _is_active_factor(name: str, params: dict[str, nn.Parameter]) -> bool:
+    """Whether this is a factor of PEFT's product B·A, or B·E·A, in which none is zero."""
+    if not _LORA_FACTOR.search(name):
+        return False
+    factors = [params.get(_LORA_FACTOR.sub(letter, name)) for letter in "ABE"]
+    return all(has_values(p) and local(p).any() for p in factors if p is not None)

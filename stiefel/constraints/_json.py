@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import manifolds
+from .._base.names import plain_name
 from ..manifolds import GeneralizedStiefel, Manifold, SparseSupport
-from ._constrain import impose
+from ._constrain import PROJECTED, impose, located
 from ._layout import Constraint
-from ._record import recorded, require_module
+from ._record import constrained, require_module
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -24,9 +25,12 @@ _TENSOR_OPTIONS = {GeneralizedStiefel: "B", SparseSupport: "mask"}
 
 
 def get_constraints(module: nn.Module) -> dict[str, Any]:
-    """What `constrain` has recorded on the module, as plain JSON data for `set_constraints`."""
+    """What `constrain` has recorded on the module, as plain JSON data for `set_constraints`.
+
+    The names lack the parts that `torch.compile`, checkpointing and DDP add.
+    """
     require_module(module, "get_constraints")
-    entries = {name: _describe(c) for name, c in recorded(module).items()}
+    entries = {plain_name(name, module): describe(c) for name, _, c in constrained(module)}
     return json.loads(json.dumps({"format": FORMAT, "constraints": entries}))
 
 
@@ -40,8 +44,8 @@ def set_constraints(module: _Module, spec: dict[str, Any]) -> _Module:
         `module` itself.
     """
     require_module(module, "set_constraints")
-    wanted = {name: _build(name, entry) for name, entry in entries_of(spec).items()}
-    impose(module, wanted, expected_on=True)
+    wanted = {name: build(name, entry) for name, entry in entries_of(spec).items()}
+    impose(module, located(module, wanted), PROJECTED)
     return module
 
 
@@ -59,7 +63,7 @@ def entries_of(spec: Any) -> dict[str, Any]:
     return spec["constraints"]
 
 
-def _describe(constraint: Constraint) -> dict[str, Any]:
+def describe(constraint: Constraint) -> dict[str, Any]:
     manifold = constraint.manifold
     options = dict(manifold.saved_options())
     for cls, key in _TENSOR_OPTIONS.items():
@@ -69,7 +73,7 @@ def _describe(constraint: Constraint) -> dict[str, Any]:
     return {"manifold": type(manifold).__name__, "options": options, **layout}
 
 
-def _build(name: str, entry: Any) -> Constraint:
+def build(name: str, entry: Any) -> Constraint:
     try:
         cls, options = _class_named(entry["manifold"]), dict(entry["options"])
         for base, key in _TENSOR_OPTIONS.items():

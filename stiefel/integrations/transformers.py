@@ -1,21 +1,23 @@
 """Constraints under Hugging Face's `Trainer`, and in the folders that models are saved to."""
 
-import json
+import inspect
+import math
 import os
 import sys
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
+from .._base.names import unwrapped
 from ..constraints import residuals
 from ..constraints._clipping import clip_grad_norm_
-from ..constraints._constrain import impose
-from ..constraints._json import FORMAT, entries_of, get_constraints, set_constraints
-from ..constraints._record import constrained, recorded, require_module
+from ..constraints._constrain import PROJECTED, impose
+from ..constraints._json import get_constraints
+from ..constraints._record import constrained, require_module
 from ..optim import enforce
+from ._folders import FILE, KEY, restore, saved_in, write_adapter
 
 try:
     import transformers
@@ -28,29 +30,36 @@ __all__ = ["StiefelCallback", "keep_constraints"]
 _Module = TypeVar("_Module", bound=nn.Module)
 _Source = str | os.PathLike[str] | None
 
-_KEY = "stiefel_constraints"  # in a model's config.json
-_FILE = "stiefel_constraints.json"  # beside an adapter, whose config has no room for it
 
-
-def keep_constraints(model: _Module, folder: _Source = None) -> _Module:
+def keep_constraints(
+    model: _Module, folder: _Source = None, adapter_name: str | None = None
+) -> _Module:
     """Restore the constraints that `model` was saved with, and have `save_pretrained` save them.
 
     Args:
-        model: a Transformers or PEFT model.
+        model: a Transformers or PEFT model, perhaps compiled.
         folder: where an adapter was loaded from. A whole model has its constraints in its config.
+        adapter_name: the name that it was loaded under, if the model has several adapters.
 
     Returns:
         `model` itself.
     """
     require_module(model, "integrations.transformers.keep_constraints")
+    inner: Any = unwrapped(model)  # which is what the trainer saves
     # Once the model is in our care, its own record is newer than its config.
-    kept = getattr(vars(model).get("save_pretrained"), "func", None) is _save
+    kept = getattr(vars(inner).get("save_pretrained"), "func", None) is _save
     if folder is not None:
-        _restore(model, _read(Path(folder)))
-    elif not kept and _is_whole(model) and (spec := getattr(model.config, _KEY, None)):
-        _restore(model, spec)
-    if hasattr(type(model), "save_pretrained"):
-        vars(model)["save_pretrained"] = partial(_save, model)
+        specs = saved_in(Path(folder), inner, adapter_name)
+        if not specs:
+            raise FileNotFoundError(
+                f"{folder} has neither {FILE} nor a config.json with constraints: give the local "
+                "folder that was loaded, and saved after keep_constraints or with StiefelCallback"
+            )
+        restore(inner, specs, adapter_name)
+    elif not kept and _is_whole(inner) and (spec := getattr(inner.config, KEY, None)):
+        restore(inner, [spec])
+    if hasattr(type(inner), "save_pretrained"):
+        vars(inner)["save_pretrained"] = partial(_save, inner)
     return model
 
 
@@ -75,13 +84,14 @@ class StiefelCallback(transformers.TrainerCallback):
         self._give_back_clipping(args)  # after a step that raised
         model = found["model"]
         has_any = bool(constrained(model))
-        keep_constraints(model, None if has_any else self._folder or _checkpoint(args, state))
+        folder = None if has_any else self._folder or _checkpoint(args, state, model)
+        keep_constraints(model, folder)
         if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
                 "or for an adapter that was saved with constraints, StiefelCallback(folder)"
             )
-        impose(model, recorded(model), expected_on=True)
+        impose(model, constrained(model), PROJECTED)
         enforce(found["optimizer"], model)
         # Loggers see only what earlier callbacks have added, and the trainer puts its own first.
         # A callback is given neither the trainer nor its list, so only the caller's frame has it.
@@ -90,8 +100,10 @@ class StiefelCallback(transformers.TrainerCallback):
             handler.callbacks.sort(key=lambda callback: callback is not self)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **found: Any) -> None:
-        if args.max_grad_norm:  # the trainer would clip before it calls any callback
-            self._max_norm, args.max_grad_norm = args.max_grad_norm, 0.0
+        # The trainer would clip before it calls any callback. A limit of 0 would stop that too,
+        # but Transformers 5.0 to 5.2 would then not undo float16's scaling of the gradients.
+        if 0 < (args.max_grad_norm or 0) < math.inf:
+            self._max_norm, args.max_grad_norm = args.max_grad_norm, math.inf
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         if self._max_norm > 0:
@@ -120,53 +132,26 @@ def _is_whole(model: nn.Module) -> bool:
 
 def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """`save_pretrained`, which saves the constraints too. Pickled models name this function."""
-    spec, whole = get_constraints(model), _is_whole(model)
-    if whole:
-        setattr(model.config, _KEY, spec)
-    result = type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    if not whole and kwargs.get("is_main_process", True):
-        Path(save_directory, _FILE).write_text(json.dumps(spec, indent=1) + "\n", encoding="utf-8")
+    save = type(model).save_pretrained
+    if _is_whole(model):
+        setattr(model.config, KEY, get_constraints(model))
+        return save(model, save_directory, *args, **kwargs)
+    result = save(model, save_directory, *args, **kwargs)
+    options = inspect.signature(save).bind(model, save_directory, *args, **kwargs).arguments
+    if not options.get("is_main_process", True):
+        return result
+    if isinstance(model, transformers.PreTrainedModel):  # saves only its active adapter
+        write_adapter(model, model.active_adapters()[0], Path(save_directory))
+    elif hasattr(model, "peft_config"):
+        for adapter in options.get("selected_adapters") or model.peft_config:
+            subfolder = "" if adapter == "default" else adapter
+            write_adapter(model, adapter, Path(save_directory, subfolder))
+    else:
+        write_adapter(model, None, Path(save_directory))
     return result
 
 
-def _checkpoint(args: Any, state: Any) -> Path | None:
-    """The adapter's folder that the trainer has resumed from, if it is in the usual place."""
+def _checkpoint(args: Any, state: Any, model: nn.Module) -> Path | None:
+    """The folder that the trainer has resumed from, if it is in the usual place and has any."""
     folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-    return folder if state.global_step and (folder / _FILE).is_file() else None
-
-
-def _read(folder: Path) -> Any:
-    path = folder / _FILE if (folder / _FILE).is_file() else folder / "config.json"
-    try:
-        data = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON ({error}): save the model again") from None
-    if path.name == _FILE:
-        return data
-    if not isinstance(data, dict) or _KEY not in data:
-        raise FileNotFoundError(
-            f"{folder} has neither {_FILE} nor a config.json with constraints: give a local folder "
-            "that was saved after keep_constraints, or with StiefelCallback"
-        )
-    return data[_KEY]
-
-
-def _restore(model: nn.Module, spec: Any) -> None:
-    """Set the saved constraints, on a model that may have been loaded with another head or none."""
-    params = dict(model.named_parameters(remove_duplicate=False))
-    own = {param for _, param, _ in constrained(model)}
-    prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
-    for name, entry in entries_of(spec).items():
-        known = [n for n in (name, prefix + name, name.removeprefix(prefix)) if n in params]
-        if not known:
-            missing.append(name)
-        elif params[known[0]] not in own:  # what the script has asked for comes first
-            found[known[0]] = entry
-    if missing and len(missing) == len(spec["constraints"]):
-        raise ValueError(
-            f"the model has none of the parameters that were constrained, such as {missing[0]}: "
-            "build it as it was, with the same adapter name, and merge rotations before saving"
-        )
-    if missing:
-        warnings.warn(f"the model lacks the constrained {', '.join(missing[:3])}", stacklevel=3)
-    set_constraints(model, {"format": FORMAT, "constraints": found})
+    return folder if state.global_step and saved_in(folder, model) else None

@@ -1,11 +1,14 @@
 """Reading a parameter group."""
 
 import math
+from collections import OrderedDict
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from .._base.internals import has_values
+from ..constraints._json import build, describe
 from ..constraints._layout import Constraint
 
 Group = dict[str, Any]
@@ -24,6 +27,27 @@ class Settings(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         return ADDED[key]
 
+    def items(self) -> Any:
+        """The settings, fit for a checkpoint, in which Lightning's `BaseFinetuning` saves them."""
+        settings = {key: self[key] for key in self}  # the compiler can't trace dict(self)
+        if isinstance(settings.get("constraints"), list):
+            settings["constraints"] = _Portable(settings["constraints"])
+        return settings.items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Settings, (dict(self),)  # the default would pickle what `items` gives
+
+
+class _Portable(list[Constraint]):
+    """Constraints that are pickled as plain data, if that describes them in full."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rows = [describe(constraint) for constraint in self]
+        with suppress(ValueError):
+            if [build("a parameter", row) for row in rows] == self:
+                return OrderedDict, (list(enumerate(rows)),)
+        return list, (list(self),)
+
 
 def without_idle(settings: Group) -> Group:
     """`settings` less the `ADDED` ones that change nothing."""
@@ -39,6 +63,8 @@ def params_of(groups: list[Group]) -> list[Tensor]:
 
 def constraints_of(group: Group) -> list[Constraint]:
     """The constraint of each parameter: a module's own, or the one that the group shares."""
+    if isinstance(rows := group["constraints"], dict):  # a `_Portable` from a checkpoint
+        group["constraints"] = [build("a parameter", row) for row in rows.values()]
     if group["constraints"] is not None:
         if group["manifold"] is not None or len(group["constraints"]) != len(group["params"]):
             raise ValueError(

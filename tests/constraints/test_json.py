@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stiefel
 from stiefel import constrain, get_constraints, residuals, set_constraints, unconstrain
@@ -83,6 +84,42 @@ def test_constraints_travel_as_json(stored):
     for m in (model, other):
         stiefel.StiefelSGD(m, 0.1).step(grads=grads)
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+WRAPPERS = {
+    "_orig_mod": lambda m: torch.compile(m, backend="eager"),
+    "_checkpoint_wrapped_module": checkpoint_wrapper,
+    "module": nn.DataParallel,
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("part", WRAPPERS)
+def test_names_survive_wrappers(part):
+    plain, inner = constrain(network(), "?.q.weight"), network()
+    inner[1]["q"] = WRAPPERS[part](inner[1]["q"])
+    model, spec = WRAPPERS[part](inner), get_constraints(plain)
+    assert get_constraints(stiefel.project_(constrain(model, "?.q.weight"))) == spec
+    assert len(residuals(unconstrain(model, "1.q.weight"))) == 2
+    assert get_constraints(set_constraints(unconstrain(model), spec)) == spec
+
+    # With the wrappers' parts, as the release wrote and took them.
+    name = list(dict(model.named_parameters()))[4]
+    assert list(get_constraints(constrain(unconstrain(model), name))["constraints"]) == [
+        "1.q.weight"
+    ]
+    old = {
+        "format": 1,
+        "constraints": {f"{part}.1.q.{part}.weight": spec["constraints"]["1.q.weight"]},
+    }
+    for target in [model] if part == "module" else [model, plain]:
+        set_constraints(unconstrain(target), old)
+        assert list(get_constraints(target)["constraints"]) == ["1.q.weight"]
+
+
+def test_a_layer_that_is_called_module_keeps_its_name():
+    model = constrain(nn.ModuleDict({"module": nn.Linear(2, 2)}), "module.weight")
+    assert list(get_constraints(model)["constraints"]) == ["module.weight"]
 
 
 def test_a_complex_matrix_travels_too():

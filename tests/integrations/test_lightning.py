@@ -1,20 +1,27 @@
 """The real Lightning trainer, on a tiny model."""
 
+import copy
+import runpy
+import sys
+import warnings
+
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch import callbacks
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stiefel
 from stiefel.integrations.lightning import StiefelCallback
 from tests.helpers import orthogonality_error
 
-pytestmark = pytest.mark.filterwarnings("error:.*is not on Stiefel")
+pytestmark = pytest.mark.filterwarnings("error:.*is not on Stiefel", "ignore:the average of")
 INPUTS = torch.randn(32, 6, generator=torch.Generator().manual_seed(0))
 
 
-class Model(lightning.LightningModule):
+class Steps:
     def __init__(self, make=lambda m: torch.optim.AdamW(m.parameters(), 0.1), norm=nn.Identity):
         super().__init__()
         torch.manual_seed(0)
@@ -31,14 +38,18 @@ class Model(lightning.LightningModule):
         return self.make(self)
 
 
+class Model(Steps, lightning.LightningModule):
+    pass
+
+
 def constrained(**options):
     return stiefel.constrain(Model(**options), "net.0.weight")
 
 
-def fit(model, folder, *others, checkpoint=None, **options):
-    saver = callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+def fit(model, folder, *others, checkpoint=None, package=lightning.pytorch, **options):
+    saver = package.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
+    trainer = package.Trainer(
         accelerator="cpu",
         callbacks=[*others, saver, StiefelCallback()],
         **{"max_epochs": 4, "log_every_n_steps": 2, **quiet, **options},
@@ -61,7 +72,11 @@ AVERAGES = {
 @pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
 def test_every_weight_that_is_used_or_saved_is_on_the_manifold(tmp_path, average, norm):
     model = constrained(norm=norm)
-    trainer = fit(model, tmp_path, *AVERAGES[average](), gradient_clip_val=0.5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "the average of")
+        trainer = fit(model, tmp_path, *AVERAGES[average](), gradient_clip_val=0.5)
+    said = [w for w in caught if "average of net.0.weight has left Stiefel" in str(w.message)]
+    assert len(said) == (average != "none")
     assert max([*model.errors, orthogonality_error(model.net[0].weight)]) <= 1e-5
     assert (model.net[0].weight - constrained().net[0].weight).norm() > 0.5
     # The state of torch 2.9's own scheduler for SWA holds a method.
@@ -94,6 +109,114 @@ def test_clipping_counts_the_tangent_part(tmp_path):
     start = weight.detach().clone()
     fit(model, tmp_path, max_steps=1, gradient_clip_val=1e-2)
     assert (weight - start).norm().item() == pytest.approx(0.5 * 1e-2, rel=1e-2)
+
+
+class Unfreeze(callbacks.BaseFinetuning):
+    def freeze_before_training(self, model):
+        self.freeze(model.net[0])
+
+    def finetune_function(self, model, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(model.net[0], optimizer, lr=0.1)
+        model.net[0].requires_grad_(epoch >= 1)  # resuming freezes it again
+
+
+def assert_trained_on_the_manifold(model):
+    assert max([*model.errors, orthogonality_error(model.net[0].weight)]) <= 1e-5
+    assert (model.net[0].weight - constrained().net[0].weight).norm() > 0.3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m: torch.optim.AdamW(m.net[2].parameters(), 0.1),
+        lambda m: stiefel.StiefelAdamW(m.net[2].parameters(), 0.1, module=m),
+    ],
+)
+def test_a_layer_that_is_unfrozen_later_is_kept_and_resumes(tmp_path, make):
+    model, other = constrained(make=make), Model(make=make)
+    fit(model, tmp_path, Unfreeze(), max_epochs=3)
+    assert_trained_on_the_manifold(model)
+    checkpoint = tmp_path / "epoch=1.ckpt"
+    torch.load(checkpoint, weights_only=True)
+    fit(other, tmp_path / "second", Unfreeze(), checkpoint=checkpoint, max_epochs=3)
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("manifold", [stiefel.Sphere(), stiefel.GeneralizedStiefel(torch.eye(3))])
+def test_a_group_that_is_saved_as_finetuning_does_keeps_its_constraints(tmp_path, manifold):
+    layer = stiefel.constrain(nn.Linear(2, 3), manifold=manifold)
+    optimizer = stiefel.StiefelAdamW(layer, 0.1)
+    state, (group,) = optimizer.state_dict(), optimizer.param_groups
+    assert isinstance(copy.deepcopy(optimizer).param_groups[0]["constraints"], list)
+    torch.save(dict(group.items()), tmp_path / "group.pt")
+    # One with a tensor of its own is no plain data.
+    saved = torch.load(tmp_path / "group.pt", weights_only=manifold == stiefel.Sphere())
+    optimizer.param_groups = [saved | {"params": group["params"]}]
+    optimizer.load_state_dict(state)
+    assert optimizer.state_dict() == state
+
+
+class Rebuilding(Model):
+    def on_train_batch_start(self, *_):  # which comes after every callback's
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+class SteppingItself(Model):
+    def on_train_epoch_start(self):
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def training_step(self, x):
+        optimizer = self.optimizers(use_pl_optimizer=False)
+        optimizer.zero_grad()
+        self.manual_backward(super().training_step(x))
+        optimizer.step()
+
+
+@pytest.mark.parametrize("cls", [Rebuilding, SteppingItself])
+def test_rebuilt_optimizers_keep_the_constraints(tmp_path, cls):
+    model = stiefel.constrain(cls(), "net.0.weight")
+    model.automatic_optimization = cls is Rebuilding
+    fit(model, tmp_path, max_epochs=2)
+    assert_trained_on_the_manifold(model)
+
+
+def test_what_is_projected_or_left_free_is_said(tmp_path):
+    model = stiefel.constrain(Model(), "net.*.weight")
+    spoil = callbacks.LambdaCallback(on_train_end=lambda _, m: m.net[0].weight.data.mul_(2))
+    with pytest.warns(UserWarning, match=r"net\.0\.weight is not on .* has been projected"):
+        fit(model, tmp_path, spoil, max_epochs=1)
+    assert orthogonality_error(model.net[0].weight) <= 1e-5
+    with pytest.warns(UserWarning, match=r"constrains net\.2\.weight, which this module leaves"):
+        fit(constrained(), tmp_path, checkpoint=tmp_path / "epoch=0.ckpt", max_epochs=1)
+
+
+def test_pytorch_lightning_is_served_also_with_a_layer_wrapped_late(tmp_path):
+    class Other(Steps, pytorch_lightning.LightningModule):
+        def on_fit_start(self):  # the average has been copied by now
+            self.net = checkpoint_wrapper(self.net)
+
+    model = stiefel.constrain(Other(), "net.0.weight")
+    average = pytorch_lightning.callbacks.EMAWeightAveraging(decay=0.5)
+    fit(model, tmp_path, average, package=pytorch_lightning, max_epochs=2)
+    assert_trained_on_the_manifold(model)
+    assert isinstance(StiefelCallback(), pytorch_lightning.Callback)
+    saved = torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)
+    assert saved["stiefel_constraints"] == stiefel.get_constraints(constrained())
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("absent", "present"),
+    [("lightning.pytorch", pytorch_lightning), ("pytorch_lightning", lightning.pytorch)],
+)
+def test_either_package_is_enough(monkeypatch, absent, present):
+    monkeypatch.setitem(sys.modules, absent, None)
+    callback = runpy.run_module(StiefelCallback.__module__)["StiefelCallback"]
+    assert callback.__bases__ == (present.Callback,)
+    monkeypatch.setitem(sys.modules, present.__name__, None)
+    with pytest.raises(ImportError, match="needs Lightning"):
+        runpy.run_module(StiefelCallback.__module__)
 
 
 def test_a_module_with_no_constraint_is_refused(tmp_path):

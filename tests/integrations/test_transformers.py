@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stiefel
 from stiefel.integrations.transformers import StiefelCallback, keep_constraints
@@ -32,9 +34,12 @@ def gpt(dtype=torch.float32):
     return transformers.GPT2LMHeadModel(config).to(dtype)
 
 
-def lora(model):
-    config = peft.LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True)
-    return peft.get_peft_model(model, config)
+def lora_config(cls=peft.LoraConfig, **options):
+    return cls(target_modules=["c_attn"], fan_in_fan_out=True, **options)
+
+
+def lora(model, name="default"):
+    return peft.get_peft_model(model, lora_config(r=4), name)
 
 
 def trainer(model, folder, callbacks=None, optimizer=None, **options):
@@ -52,6 +57,7 @@ SETUPS = {
     "bfloat16": lambda: stiefel.constrain(gpt(torch.bfloat16), PATTERN),
     "ours": lambda: stiefel.constrain(gpt(), PATTERN),
     "lora": lambda: stiefel.constrain(lora(gpt()), "*.lora_A.*.weight"),
+    "named": lambda: stiefel.constrain(lora(gpt(), "mine"), "*.lora_A.*.weight"),
     "rotated": lambda: stiefel.nn.rotate(gpt().requires_grad_(False), "*.c_proj", 6, "both"),
 }
 
@@ -62,7 +68,7 @@ def test_training_keeps_the_constraints_and_resumes_exactly(tmp_path, setup):
     for checkpoint in (None, str(tmp_path / "checkpoint-3")):
         model = SETUPS[setup]()
         start = copy.deepcopy(model)
-        if checkpoint and setup == "lora":  # the callback finds them in the checkpoint
+        if checkpoint and setup in ("lora", "named"):  # the callback finds them in the checkpoint
             stiefel.unconstrain(model)
         optimizer = (
             (stiefel.StiefelAdamW, {"lr": 0.02, "module": model}) if setup == "ours" else None
@@ -80,7 +86,8 @@ def test_training_keeps_the_constraints_and_resumes_exactly(tmp_path, setup):
     assert run.args.max_grad_norm == 1
 
 
-def test_clipping_counts_the_tangent_part_and_loggers_see_the_residual(tmp_path):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_counts_the_tangent_part_and_loggers_see_the_residual(tmp_path, scaled):
     model = stiefel.constrain(gpt().requires_grad_(False), "*.0.attn.c_proj.weight")
     weight = model.transformer.h[0].attn.c_proj.weight.requires_grad_()
     weight.register_hook(lambda g: g + 100 * weight.detach())  # a large normal part
@@ -91,7 +98,13 @@ def test_clipping_counts_the_tangent_part_and_loggers_see_the_residual(tmp_path)
             seen.append(set(logs))
 
     options = {"optim": "sgd", "max_steps": 1, "max_grad_norm": 1e-2, "learning_rate": 0.5}
-    trainer(model, tmp_path, [Logger(), StiefelCallback()], **options).train()
+    run = trainer(model, tmp_path, [Logger(), StiefelCallback()], **options)
+    if scaled:  # as float16 is on a GPU
+        run.accelerator.scaler, run.accelerator.native_amp = torch.GradScaler("cpu"), True
+        run.accelerator.state._mixed_precision = "fp16"
+        # Transformers 5.0 to 5.2 take the norm, and so undo the scaling, only if they clip.
+        run._get_grad_norm = lambda model, grad_norm: grad_norm
+    run.train()
     # On a square matrix, the canonical gradient is twice the tangent part.
     assert (weight - start).norm().item() == pytest.approx(2 * 0.5 * 1e-2, rel=1e-2)
     assert "stiefel/residual" in seen[-1]
@@ -132,6 +145,96 @@ def test_constraints_travel_with_an_adapter(tmp_path):
         keep_constraints(gpt(), folder)
     with pytest.raises(FileNotFoundError, match="has neither"):
         keep_constraints(load(), tmp_path / "elsewhere")
+
+
+def constrained_names(model):
+    return [name.split(".attn.")[1] for name in stiefel.get_constraints(model)["constraints"]]
+
+
+def test_a_wrapped_model_saves_plain_names(tmp_path):
+    model = gpt()
+    model.transformer.h[0].attn = checkpoint_wrapper(model.transformer.h[0].attn)
+    compiled = stiefel.constrain(torch.compile(model, backend="eager"), PATTERN)
+    trainer(compiled, tmp_path).save_model(tmp_path)
+    spec = stiefel.get_constraints(SETUPS["whole"]())
+    loaded = type(model)(transformers.AutoConfig.from_pretrained(tmp_path))
+    loaded.load_state_dict(model.state_dict())  # the trainer's own file has the compiler's prefix
+    assert loaded.config.stiefel_constraints == spec
+    assert stiefel.get_constraints(keep_constraints(torch.compile(loaded, backend="eager"))) == spec
+
+
+@pytest.mark.filterwarnings("error:.*(projected|lacks the|taken to be)")
+@pytest.mark.parametrize("by", ["PeftModel", "add_adapter"])
+def test_an_adapter_loads_under_any_name_and_by_either_library(tmp_path, by):
+    if by == "PeftModel":  # "attn" is a layer's name too
+        model, folder = lora(gpt(), "attn"), tmp_path / "attn"
+        model.add_adapter("other", lora_config())
+    else:
+        model, folder = gpt(), tmp_path
+        model.add_adapter(lora_config(), "other")
+        model.add_adapter(lora_config(), "attn")
+    keep_constraints(stiefel.constrain(model, "*.lora_A.*")).save_pretrained(tmp_path)
+
+    loaded = keep_constraints(peft.PeftModel.from_pretrained(gpt(), folder), folder)
+    assert constrained_names(loaded) == ["c_attn.lora_A.default.weight"] * 2
+    loaded.load_adapter(folder, "second")
+    with pytest.raises(ValueError, match=r"no adapter 'attn'.*adapter_name"):
+        keep_constraints(loaded, folder)
+    keep_constraints(stiefel.unconstrain(loaded), folder, adapter_name="second")
+    assert constrained_names(loaded) == ["c_attn.lora_A.second.weight"] * 2
+    (loaded := gpt()).load_adapter(str(folder), "third")
+    assert constrained_names(keep_constraints(loaded, folder)) == ["c_attn.lora_A.third.weight"] * 2
+    if by == "PeftModel":  # the folder above them serves all
+        assert len(constrained_names(keep_constraints(stiefel.unconstrain(model), tmp_path))) == 4
+
+
+def test_a_guess_of_the_adapter_is_said_and_an_old_file_loads(tmp_path):
+    model = keep_constraints(SETUPS["lora"]())
+    model.save_pretrained(tmp_path)
+    model.load_adapter(tmp_path, "second")
+    with pytest.warns(UserWarning, match="taken to be 'default'"):
+        keep_constraints(model, tmp_path)
+    spec = stiefel.get_constraints(stiefel.constrain(model, "*.lora_A.*"))
+    old = {f"_orig_mod.{name}": entry for name, entry in spec["constraints"].items()}
+    (tmp_path / "stiefel_constraints.json").write_text(json.dumps(spec | {"constraints": old}))
+    assert stiefel.get_constraints(keep_constraints(stiefel.unconstrain(model), tmp_path)) == spec
+
+
+def test_the_rank_of_adalora_may_reach_zero(tmp_path):
+    model = peft.get_peft_model(gpt(), lora_config(peft.AdaLoraConfig, init_r=3, total_step=9))
+    with warnings.catch_warnings(action="error"):  # its E is zero
+        keep_constraints(stiefel.constrain(model, "*.lora_[AB].*"))
+    ranks = {0: [False] * 3, 1: [True, False, True]}
+    pattern = {f"transformer.h.{i}.attn.c_attn.lora_E.default": ranks[i] for i in ranks}
+    model.peft_config["default"].rank_pattern = pattern
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(gpt(), tmp_path, is_trainable=True)
+    a = loaded.transformer.h[1].attn.c_attn.lora_A["default"]
+    start = a.detach().clone()
+    trainer(loaded, tmp_path, [StiefelCallback(tmp_path)], max_steps=2).train()
+    assert len(stiefel.residuals(loaded)) == 2
+    assert orthogonality_error(a) <= 1e-5 and not torch.equal(a, start)
+
+
+@pytest.mark.parametrize(
+    ("start", "factor", "changes"),
+    [
+        (True, "A", False),
+        ("pissa", "A", True),
+        ("pissa", "B", True),
+        ("olora", "A", True),
+        ("olora", "B", False),
+    ],
+)
+def test_constraining_a_factor_says_if_it_changes_the_model(start, factor, changes):
+    layers = torch.nn.Sequential(torch.nn.Linear(6, 6))
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=start)
+    model, x = peft.get_peft_model(layers, config), torch.randn(4, 6)
+    before = model(x)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        stiefel.constrain(model, f"*.lora_{factor}.*")
+    assert torch.allclose(model(x), before, atol=1e-5) != changes
+    assert ["changes the model" in str(w.message) for w in caught] == [True] * changes
 
 
 class Custom(transformers.GPT2PreTrainedModel):

@@ -1,0 +1,104 @@
+"""Constraints in the folders that Transformers and PEFT save.
+
+A whole model has them in its config. An adapter's config has no room for them, so they are in a
+file beside it: what `get_constraints` gives, less other adapters, with its name as "adapter".
+"""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .._base.names import plain_name
+from ..constraints._json import FORMAT, entries_of, get_constraints, set_constraints
+from ..constraints._record import constrained
+
+KEY = "stiefel_constraints"
+FILE = "stiefel_constraints.json"
+_PEFT_PREFIX = "base_model.model."  # which `PeftModel` adds to names, and `add_adapter` doesn't
+
+
+def write_adapter(model: nn.Module, adapter: str | None, folder: Path) -> None:
+    """Save the constraints of one adapter, and those of the weights that belong to none."""
+    entries = entries_of(get_constraints(model))
+    own = {name: e for name, e in entries.items() if _renamed(model, name, adapter, adapter)}
+    spec = {"format": FORMAT, "adapter": adapter, "constraints": own}
+    (folder / FILE).write_text(json.dumps(spec, indent=1) + "\n", encoding="utf-8")
+
+
+def saved_in(folder: Path, model: nn.Module, adapter_name: str | None = None) -> list[Any]:
+    """The constraints in `folder`, and with no `adapter_name`, in the subfolders of adapters."""
+    subfolders = [] if adapter_name else [folder / name for name in _adapters(model)]
+    files = [place / FILE for place in (folder, *subfolders) if (place / FILE).is_file()]
+    if files:
+        return list(map(_read, files))
+    config = _read(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return [config[KEY]] if isinstance(config, dict) and KEY in config else []
+
+
+def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None) -> None:
+    """Set saved constraints, on a model that may have other wrappers, heads and adapters' names."""
+    params = {plain_name(n, model): p for n, p in model.named_parameters(remove_duplicate=False)}
+    own = {param for _, param, _ in constrained(model)}
+    prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
+    each = [entries_of(spec) for spec in specs]
+    saved_names = [spec.get("adapter") for spec in specs]
+    for entries, saved in zip(each, saved_names, strict=True):
+        loaded = saved and _loaded_as(model, saved, saved_names, adapter_name)
+        as_saved = {_renamed(model, name, loaded, saved): name for name in params}
+        live = {old.removeprefix(_PEFT_PREFIX): name for old, name in as_saved.items() if old}
+        for name, entry in entries.items():
+            bare = plain_name(name).removeprefix(_PEFT_PREFIX)
+            known = [live[n] for n in (bare, prefix + bare, bare.removeprefix(prefix)) if n in live]
+            if not known:
+                missing.append(name)
+            elif params[known[0]] not in own:  # what the script has asked for comes first
+                found[known[0]] = entry
+    if missing and len(missing) == sum(map(len, each)):
+        raise ValueError(
+            f"the model has none of the parameters that were constrained, such as {missing[0]}: "
+            "build it as it was, with the same adapter name, and merge rotations before saving"
+        )
+    if missing:
+        warnings.warn(f"the model lacks the constrained {', '.join(missing[:3])}", stacklevel=3)
+    set_constraints(model, {"format": FORMAT, "constraints": found})
+
+
+def _loaded_as(model: nn.Module, saved: str, all_saved: list[str], given: str | None) -> str:
+    """The name in `model` of the adapter that was called `saved`. PEFT keeps no record of it."""
+    adapters = _adapters(model)
+    if given in adapters:
+        return given
+    if not given and len(adapters) < 2:
+        return adapters[0] if adapters else saved
+    remedy = f"pass keep_constraints the adapter_name that it was loaded under, one of {adapters}"
+    if given or saved not in adapters:
+        raise ValueError(f"the model has no adapter {given or saved!r}: {remedy}")
+    if saved == "default" and not set(adapters) <= set(all_saved):  # most are saved by that name
+        warnings.warn(f"the saved adapter is taken to be 'default': if not, {remedy}", stacklevel=4)
+    return saved
+
+
+def _renamed(model: nn.Module, name: str, old: str | None, new: str | None) -> str | None:
+    """A parameter's name with its adapter `old` called `new`, or None if it is another's."""
+    parts, adapters = name.split("."), _adapters(model) if old else []
+    for i, part in enumerate(parts):
+        if part not in adapters:
+            continue
+        # An adapter may be called like a layer, but it is always a key of one of these.
+        if isinstance(model.get_submodule(".".join(parts[:i])), nn.ModuleDict | nn.ParameterDict):
+            return ".".join([*parts[:i], str(new), *parts[i + 1 :]]) if part == old else None
+    return name
+
+
+def _adapters(model: nn.Module) -> list[str]:
+    return list(getattr(model, "peft_config", ()))
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON ({error}): save the model again") from None
