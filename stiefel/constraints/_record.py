@@ -73,12 +73,8 @@ def constrained(module: nn.Module) -> list[tuple[str, Tensor, Constraint]]:
                     f"{first} and {name} are tied, with different constraints: "
                     "constrain only one of them, or both alike"
                 )
-    return list(found.values())
-
-
-def recorded(module: nn.Module) -> dict[str, Constraint]:
-    """The constraints of `constrained`, by name."""
-    return {name: constraint for name, _, constraint in constrained(module)}
+    # AdaLoRA may have cut a factor to rank 0 since, which leaves nothing to constrain.
+    return [(name, p, c) for name, p, c in found.values() if p.ndim < 2 or 0 not in p.shape[-2:]]
 
 
 def parameters_of(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]:

@@ -122,6 +122,15 @@ def test_a_layer_that_is_called_module_keeps_its_name():
     assert list(get_constraints(model)["constraints"]) == ["module.weight"]
 
 
+def test_a_factor_that_is_cut_to_rank_zero_is_left_out():
+    model = constrain(nn.ParameterDict({"a": torch.randn(2, 5), "b": torch.randn(2, 5)}), "*")
+    model["a"] = nn.Parameter(torch.empty(0, 5))
+    sum(p.sum() for p in model.values()).backward()
+    stiefel.StiefelAdamW(model, 0.1).step()
+    stiefel.enforce(torch.optim.AdamW(model.parameters(), 0.1), model).step()
+    assert list(residuals(model)) == ["b"] and residuals(model)["b"] <= 1e-5
+
+
 def test_a_complex_matrix_travels_too():
     b = torch.tensor([[2, 1j], [-1j, 3]])
     layer = constrain(nn.Linear(1, 2, dtype=b.dtype), manifold=stiefel.GeneralizedStiefel(b))
