@@ -24,3 +24,10 @@ def test_our_optimizers_warn_of_one_that_would_train_free():
         stiefel.StiefelAdam(model_on("CanonicalStiefel"))
     stiefel.StiefelAdam(model_on("Euclidean"))
     stiefel.StiefelAdam(stiefel.constrain(model_on("CanonicalStiefel"), "frame"))
+
+
+def test_enforce_warns_unless_the_optimizer_is_geoopts():
+    model = model_on("Sphere")
+    with pytest.warns(UserWarning, match="frame is on geoopt's Sphere"):
+        stiefel.enforce(torch.optim.SGD(model.parameters()), model)
+    stiefel.enforce(geoopts("RiemannianSGD", torch.optim.SGD)(model.parameters()), model)

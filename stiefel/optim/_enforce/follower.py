@@ -16,7 +16,7 @@ from ...constraints._record import edit_count, parameters_of
 from ...manifolds import Euclidean
 from ...sparse._entries import dense, stored_values
 from .._groups import Group, params_of
-from .._parameters import check_parameter
+from .._parameters import check_parameter, warn_if_geoopt
 from .._sharded import ranks
 from .._step import guard
 from .._step.batch import Batch, States
@@ -75,6 +75,9 @@ class Follower:
                 foreign.require_dense(optimizer, param, names[param])
                 check_parameter(param, names[param], constraint, values=False)
                 self.marks.pop(param, None)
+        for param in params:
+            if param not in constrained and param not in self.known:
+                warn_if_geoopt(param, names.get(param, "a parameter"), optimizer)
         for param in self.constrained.keys() - constrained.keys():
             foreign.narrow_state(optimizer.state.get(param, {}), param)
             self.marks.pop(param, None)
