@@ -1,6 +1,7 @@
 """Every private torch name that the library uses, so that a new torch has one file to break."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import wraps
 from operator import attrgetter
@@ -97,6 +98,26 @@ def source_values(a: Tensor) -> Tensor | None:
 def has_values(t: Tensor) -> bool:
     """False for the meta and fake tensors that stand in for real ones."""
     return not t.is_meta and (type(t) in (Tensor, nn.Parameter) or not is_fake(t))
+
+
+def fsdp_copies() -> Iterator[tuple[Tensor, Tensor, Callable[[], None]]]:
+    """Each copy that `fully_shard` has put in a module just now, in the whole process.
+
+    With it come the sharded parameter, and a function that puts that back.
+    """
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for reference in list(registry._module_state_mapping.values()) if registry else ():
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None)  # older releases of torch have one
+        for group in groups or [getattr(state, "_fsdp_param_group", None)]:
+            for entry in group.fsdp_params if group and not group.is_sharded else ():
+                place = entry._module_info
+                yield getattr(place.module, place.param_name), entry.sharded_param, group.reshard
+
+
+def is_flattened(t: Tensor) -> bool:
+    """Whether `t` is a flat parameter of FullyShardedDataParallel, a piece of one or a view."""
+    return (hasattr(t, "_fsdp_flattened") and t.ndim == 1) or hasattr(t._base, "_fsdp_flattened")
 
 
 def is_intercepted() -> bool:

@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._base.internals import fsdp_copies, is_flattened
 from ..manifolds import Manifold
 from ..manifolds.base import Geometry, geometry_of
 
@@ -30,6 +31,8 @@ class Constraint(NamedTuple):
                 f"the manifold of {name} must be an instance such as stiefel.Stiefel(), "
                 f"not {self.manifold!r}"
             )
+        if not self.geometry.unconstrained:
+            refuse_flattened(param, name)
         if type(self.blocks) is not int or self.blocks < 1:
             raise ValueError(f"blocks must be a positive integer, not {self.blocks!r}")
         if self.blocks > 1 or self.flatten:
@@ -89,6 +92,32 @@ def is_sharded(t: Tensor) -> bool:
     return hasattr(t, "device_mesh")
 
 
+def shards_by_copy() -> dict[int, Tensor]:
+    """The sharded parameters, by the ids of the temporary copies that FSDP2 has put in their place.
+
+    A module holds such copies from a forward pass until it is resharded, which may be much later.
+    """
+    return {id(copy): param for copy, param, _ in fsdp_copies()}
+
+
 def stored(param: Any) -> Any:
     """The tensor that optimizers hold for a module's parameter, or None for None."""
-    return param
+    return shards_by_copy().get(id(param), param)
+
+
+def reshard(module: nn.Module) -> None:
+    """Drop FSDP2's copies of the module's parameters, which a write would leave out of date."""
+    own = set(map(id, module.parameters()))
+    for copy, _, put_back in list(fsdp_copies()):
+        if id(copy) in own:
+            put_back()
+
+
+def refuse_flattened(param: Any, name: str) -> None:
+    """Raise if FSDP1 has taken `param`."""
+    if isinstance(param, Tensor) and is_flattened(param):
+        raise TypeError(
+            f"FullyShardedDataParallel (FSDP1) has flattened {name} and cut it across its rows, so "
+            "it can't keep a constraint: use fully_shard (FSDP2), which is fsdp_version=2 in "
+            "Accelerate and Transformers, and ModelParallelStrategy in Lightning"
+        )

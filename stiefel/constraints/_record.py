@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._base.internals import own_parameters
 from ..manifolds import Euclidean, SparseSupport
 from ._holders import Holder
-from ._layout import Constraint
+from ._layout import Constraint, refuse_flattened, shards_by_copy
 from ._residuals import warn_if_saved_off
 
 _RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
@@ -57,11 +57,17 @@ def require_module(module: object, function: str) -> None:
 
 
 def constrained(module: nn.Module) -> list[tuple[str, Tensor, Constraint]]:
-    """The parameters that `constrain` was called on. A tied one comes once."""
+    """The parameters that `constrain` was called on. A tied one comes once.
+
+    Here and in `parameters_of`, a sharded parameter is itself, and never FSDP2's copy.
+    """
     found: dict[int, tuple[str, Tensor, Constraint]] = {}
+    shards = shards_by_copy()
     for prefix, owner in module.named_modules():
         for key, constraint in vars(owner).get(_RECORD, {}).items():
             name, param = f"{prefix}.{key}" if prefix else key, own_parameters(owner).get(key)
+            refuse_flattened(vars(owner).get(key, param), name)
+            param = shards.get(id(param), param)
             if param is None:
                 raise ValueError(
                     f"{name} was constrained and is no longer a parameter: constraints don't "
@@ -84,7 +90,9 @@ def recorded(module: nn.Module) -> dict[str, Constraint]:
 def parameters_of(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]:
     """Every parameter with its constraint, in the order of `module.parameters()`."""
     known = {id(param): constraint for _, param, constraint in constrained(module)}
-    for name, param in module.named_parameters():
+    shards = shards_by_copy()
+    for name, held in module.named_parameters():
+        param = shards.get(id(held), held)
         default = FREE if param.layout == torch.strided else _SPARSE
         yield name, param, known.get(id(param), default)
 

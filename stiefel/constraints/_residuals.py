@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.internals import has_values
+from .._base.internals import has_values, is_flattened
 from .._base.precision import full_precision, widen, working
-from ._layout import Constraint, is_sharded
+from ._layout import Constraint, is_sharded, stored
 
 
 @torch.no_grad()
@@ -35,9 +35,9 @@ def warn_if_saved_off(
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return
     for key, constraint in record.items():
-        param = parameters.get(key)
+        param = stored(parameters.get(key))
         # Gathering shards here would hang a program that saves on one rank alone.
-        if param is None or not has_values(param) or is_sharded(param):
+        if param is None or not has_values(param) or is_sharded(param) or is_flattened(param):
             continue
         residual = residual_of(param, constraint)
         if not residual <= residual_limit(param, constraint, 1e-4, 1e-5):

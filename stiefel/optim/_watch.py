@@ -4,38 +4,39 @@ from torch import Tensor
 
 from .._base.internals import own_parameters
 from ..constraints._groups import Members
-from ..constraints._layout import is_sharded
+from ..constraints._layout import is_sharded, shards_by_copy
 from ..constraints._record import FREE, edit_count, parameters_of
+from ._groups import Group, params_of
 
 
 class ModuleWatch:
-    """Remembers where a group's parameters were in their module, and their constraints."""
+    """Remembers where a group's parameters were in their module, and their constraints.
+
+    It holds only their ids, so that they are freed when Accelerate swaps them for their shards.
+    """
 
     def __init__(self, members: Members) -> None:
         self.module, self.edits = members.module, members.edits
-        kept = set(map(id, members))
+        kept, shards = set(map(id, members)), shards_by_copy()
         self.constraints = {name: c for name, p, c in members.found if id(p) in kept}
         self.places = [
-            (name, own_parameters(owner), key, param)
+            (name, own_parameters(owner), key, id(shards.get(id(param), param)))
             for name, owner, key, param in members.places
-            # FSDP swaps shards for whole parameters and back as it works.
-            if id(param) in kept and not is_sharded(param)
+            if id(shards.get(id(param), param)) in kept
         ]
-        self.patterned = {
-            param: owner
-            for _, owner, key, param in members.places
-            if key == "values" and hasattr(owner, "_stiefel_pattern") and not is_sharded(param)
-        }
+        self.patterned = [
+            owner
+            for _, owner, key, _ in members.places
+            if key == "values" and hasattr(owner, "_stiefel_pattern")
+        ]
 
-    def check(self) -> None:
-        """Raise if one of them has changed."""
-        for name, parameters, key, param in self.places:
+    def check(self, groups: list[Group]) -> None:
+        """Raise if one of them has changed, unless the optimizer's groups have changed with it."""
+        for _, parameters, key, known in self.places:
             # Pruning and parametrizations move a parameter to another key, and it still trains.
-            if parameters.get(key, param) is not param:
-                raise RuntimeError(
-                    f"{name} was replaced after the optimizer was built, as assign=True, to_empty "
-                    "and fully_shard do: build the optimizer, and its groups, afterwards"
-                )
+            if id(parameters.get(key)) != known and key in parameters:
+                self._follow(groups)
+                break
         if self.edits == edit_count():
             return
         for name, _, constraint in parameters_of(self.module):
@@ -46,6 +47,23 @@ class ModuleWatch:
                 )
         self.edits = edit_count()
 
+    def _follow(self, groups: list[Group]) -> None:
+        """Watch the parameters that are now in these places, or raise if the groups lack one."""
+        held, shards = set(map(id, params_of(groups))), shards_by_copy()
+        for i, (name, parameters, key, known) in enumerate(self.places):
+            param = shards.get(id(parameters.get(key)), parameters.get(key))
+            if key not in parameters or id(param) == known:
+                continue
+            if id(param) not in held:
+                raise RuntimeError(
+                    f"{name} was replaced after the optimizer was built, as assign=True, to_empty "
+                    "and fully_shard do: build the optimizer, and its groups, afterwards"
+                )
+            self.places[i] = name, parameters, key, id(param)
+
     def pattern(self, param: Tensor) -> tuple[Tensor, ...] | None:
         """The indices of the sparse layer whose values `param` is, if it is."""
-        return self.patterned[param]._stiefel_pattern() if param in self.patterned else None
+        for owner in self.patterned:
+            if own_parameters(owner).get("values") is param and not is_sharded(param):
+                return owner._stiefel_pattern()  # type: ignore[operator]
+        return None

@@ -191,7 +191,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 result = closure()
         for watch in self._watches:
-            watch.check()
+            watch.check(self.param_groups)
         if self._guarded != (count := _holders.count()):
             self._guarded = None if guard_step(self, kept_by(self.param_groups)) else count
         for param, (name, support) in self._loaded_supports.items():
