@@ -1,5 +1,6 @@
 """How a stored tensor, perhaps sharded over processes, maps to the matrices a manifold sees."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +80,8 @@ def shard_like(whole: Tensor, like: Any) -> Tensor:
     """This rank's shard of a tensor that every rank has."""
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    shard = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    return shard.to(like.device)  # which under CPUOffloadPolicy is not the mesh's
 
 
 def local(t: Any) -> Tensor:
@@ -105,11 +107,21 @@ def stored(param: Any) -> Any:
     return shards_by_copy().get(id(param), param)
 
 
-def reshard(module: nn.Module) -> None:
-    """Drop FSDP2's copies of the module's parameters, which a write would leave out of date."""
-    own = set(map(id, module.parameters()))
-    for copy, _, put_back in list(fsdp_copies()):
-        if id(copy) in own:
+def stored_parameters(module: nn.Module) -> dict[str, Any]:
+    """The `stored` parameters of a module. A tied one comes under each of its names."""
+    shards, found = shards_by_copy(), {}
+    for name, param in module.named_parameters(remove_duplicate=False):
+        if name.endswith("_flat_param"):  # which has taken the place of the parameters
+            refuse_flattened(param, f"this {type(module).__name__}'s weights")
+        found[name] = shards.get(id(param), param)
+    return found
+
+
+def reshard(params: Iterable[Tensor]) -> None:
+    """Drop FSDP2's copies of these parameters, so that its next forward pass gathers them anew."""
+    wanted = set(map(id, params))
+    for _, param, put_back in list(fsdp_copies()):
+        if id(param) in wanted:
             put_back()
 
 
@@ -117,7 +129,7 @@ def refuse_flattened(param: Any, name: str) -> None:
     """Raise if FSDP1 has taken `param`."""
     if isinstance(param, Tensor) and is_flattened(param):
         raise TypeError(
-            f"FullyShardedDataParallel (FSDP1) has flattened {name} and cut it across its rows, so "
-            "it can't keep a constraint: use fully_shard (FSDP2), which is fsdp_version=2 in "
-            "Accelerate and Transformers, and ModelParallelStrategy in Lightning"
+            f"FullyShardedDataParallel (FSDP1) has flattened {name}, so no constraint can be "
+            "kept: use fully_shard (FSDP2), which is fsdp_version=2 in Accelerate and "
+            "Transformers, and ModelParallelStrategy in Lightning"
         )

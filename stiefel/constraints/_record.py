@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._base.internals import own_parameters
 from ..manifolds import Euclidean, SparseSupport
 from ._holders import Holder
-from ._layout import Constraint, refuse_flattened, shards_by_copy
+from ._layout import Constraint, refuse_flattened, reshard, shards_by_copy
 from ._residuals import warn_if_saved_off
 
 _RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
@@ -32,9 +32,11 @@ def edit_count() -> int:
 def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) -> None:
     """Record each parameter's constraint, or remove it for None.
 
-    Each holder of a tied weight gets the record, since `to_empty` unties it.
+    Each holder of a tied weight gets the record, since `to_empty` unties it. FSDP2's copies of
+    these parameters are dropped, since the caller may have projected them.
     """
     global _edits
+    reshard(changes)
     for holder in module.modules():
         own = {key: changes[p] for key, p in own_parameters(holder).items() if p in changes}
         old = vars(holder).get(_RECORD, {})

@@ -1,21 +1,31 @@
-"""Run under torchrun by test_distributed.py: each case must match a single process."""
+"""Run by test_distributed.py, on two ranks and then three: each case must match a single process."""
 
 import copy
+import os
 import sys
+import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # which each rank would import for itself
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import stiefel
+from stiefel.constraints._layout import local
 from stiefel.optim._sharded import schedule
 
 OPTIMIZERS = {
@@ -39,10 +49,10 @@ def network(seed):
     return stiefel.constrain(model, "2.weight", stiefel.SparseSupport(torch.ones(3, 5).tril()))
 
 
-def shard(model, mesh=None):
+def shard(model, mesh=None, **options):
     mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model[1], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fully_shard(model[1], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def replicate(model):
@@ -68,8 +78,8 @@ def from_meta(wrap):
     return model
 
 
-def train(model, opt, inputs):
-    for _ in range(3):
+def train(model, opt, inputs, steps=2):
+    for _ in range(steps):
         opt.zero_grad()
         (model(inputs).sin() - 0.5).square().mean().backward()
         stiefel.clip_grad_norm_(model, 0.2)
@@ -211,10 +221,124 @@ def check_zero_redundancy():
         ZeroRedundancyOptimizer(xs, stiefel.StiefelSGD, lr=0.1)
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    root = Path(sys.argv[1])
-    schedule._LEAST = 1  # so that these few weights take several buckets
+def batches(dtype=torch.float64):
+    """The inputs of all ranks, and this one's."""
+    inputs = torch.randn(12, 4, generator=torch.Generator().manual_seed(0)).to(dtype)
+    return inputs, inputs.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def check_steps_beside_copies(make):
+    """The modules hold FSDP's copies during each step, and the shards are offloaded."""
+    (inputs, mine), alone = batches(), network(0)
+    model = shard(network(0), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    model.set_reshard_after_backward(False)
+    opt, reference = make(model), make(alone)
+    for _ in range(2):
+        train(model, opt, mine, steps=1)
+        assert not hasattr(model[1].weight, "device_mesh")
+        model[1].reshard()
+        model.reshard()
+    train(alone, reference, inputs)
+    torch.testing.assert_close(weights(model), weights(alone), rtol=0, atol=1e-10)
+
+
+def check_calls_after_evaluating():
+    """A forward pass with no backward pass leaves copies, here rounded ones, in the modules."""
+    model = shard(network(0), mp_policy=MixedPrecisionPolicy(torch.bfloat16)).eval()
+    (_, mine), start, real = batches(), weights(model), list(model.parameters())
+    with torch.no_grad():
+        expected = model(mine)
+        assert model[0].weight is not real[0]
+        assert max(stiefel.residuals(model).values()) < 1e-12
+        assert list(map(id, OPTIMIZERS["sgd"](model).param_groups[0]["params"])) == list(
+            map(id, real)
+        )
+        model.reshard()
+        real[0].mul_(3)
+        assert not torch.equal(model(mine), expected)
+        assert stiefel.residuals(model[0])["weight"] == pytest.approx(8)
+        stiefel.project_(model)
+        assert torch.equal(model(mine), expected)
+        assert "5.weight" in stiefel.residuals(stiefel.constrain(model, "5.weight"))
+        assert real[-2].full_tensor().norm().item() == pytest.approx(1)
+        model(mine)
+        assert "5.weight" not in stiefel.residuals(stiefel.unconstrain(model, "5.weight"))
+    torch.testing.assert_close(weights(model)[:-3], start[:-3])
+
+
+def check_half_precision_resume(folder):
+    """The master and the state come back unrounded, or there is a warning."""
+    _, mine = batches(torch.bfloat16)
+
+    def fresh(seed):
+        return shard(network(seed)[:3].bfloat16())
+
+    def resume(model, opt, saved, options):
+        state = dict(zip("mo", get_state_dict(model, opt, options=options), strict=True))
+        dcp.load(state, checkpoint_id=saved)
+        each = {"model_state_dict": state["m"], "optim_state_dict": state["o"]}
+        set_state_dict(model, opt, **each, options=options)
+
+    for name, flat in [("adam", False), ("enforced", True), ("enforced", False)]:
+        saved, options = (
+            folder / f"{name}-{flat}",
+            StateDictOptions(flatten_optimizer_state_dict=flat),
+        )
+        model, other = fresh(0), fresh(1)
+        opt, resumed = OPTIMIZERS[name](model), OPTIMIZERS[name](other)
+        train(model, opt, mine, steps=1)
+        state = get_state_dict(model, opt, options=options)
+        dcp.save(dict(zip("mo", state, strict=True)), checkpoint_id=saved)
+        resume(other, resumed, saved, options)
+        train(model, opt, mine, steps=1)
+        train(other, resumed, mine, steps=1)
+        for p, q in zip(model.parameters(), other.parameters(), strict=True):
+            ours, theirs = (
+                {k: local(t) for k, t in s.items()} for s in (opt.state[p], resumed.state[q])
+            )
+            torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
+    late = torch.optim.AdamW(other.parameters())
+    resume(other, late, saved, options)
+    with pytest.warns(UserWarning, match="no float32 master.*enforce before"):
+        train(other, stiefel.enforce(late, other), mine, steps=1)
+
+
+def check_the_guard():
+    """It warns on every rank, also of a weight of which some hold nothing."""
+    model = stiefel.constrain(shard(network(0)), "5.weight")
+    opt = torch.optim.AdamW(model.parameters(), 0.02)
+    with pytest.warns(UserWarning, match=r"^0\.weight \(like 5 more.*AdamW.*enforce"):
+        train(model, opt, batches()[1])
+    model.cpu()  # which swaps each sharded tensor, and so fails if a weak reference to it is left
+
+
+def check_replaced_shards():
+    model = shard(network(0))
+    opt = OPTIMIZERS["sgd"](model)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with pytest.raises(RuntimeError, match=r"0\.weight was replaced"):
+        train(model, opt, batches()[1])
+
+
+def check_fsdp1_is_refused():
+    for original in (True, False):
+        inner = network(0)
+        early = OPTIMIZERS["enforced"](inner)
+        model = FullyShardedDataParallel(
+            inner, device_id=torch.device("cpu"), use_orig_params=original
+        )
+        calls = [stiefel.residuals, stiefel.project_, OPTIMIZERS["adam"], OPTIMIZERS["enforced"]]
+        for module in (model, inner, inner[0]):
+            for call in calls:
+                with pytest.raises(TypeError, match=r"FSDP1.*weight.*fully_shard"):
+                    call(module)
+        with pytest.raises(TypeError, match="FSDP1"):
+            stiefel.constrain(inner, "5.weight")
+        with pytest.raises(TypeError, match="FSDP1"), warnings.catch_warnings(action="ignore"):
+            early.step()
+
+
+def on_three_ranks(root):
     for name, make in OPTIMIZERS.items():
         check_errors = check_skipping if name == "capturable" else check_sharded_errors
         check_errors(*check(shard, make, root / f"fsdp-{name}"))
@@ -224,6 +348,38 @@ if __name__ == "__main__":
     check(by_columns, OPTIMIZERS["adam"], root / "columns")
     check_other_dtypes()
     check_shared_rotation()
+
+
+def on_two_ranks(root):
+    for name in ("adam", "enforced"):
+        check_sharded_errors(*check(shard, OPTIMIZERS[name], root / f"fsdp-{name}"))
+        check_steps_beside_copies(OPTIMIZERS[name])
+    check_calls_after_evaluating()
+    check_half_precision_resume(root / "half")
+    check_the_guard()
+    check_replaced_shards()
+    check_fsdp1_is_refused()
     check_zero_redundancy()
-    print(f"rank {dist.get_rank()} agrees")
+
+
+def on_rank(rank, ranks, job, root):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    store, patience = (root / f"store-{ranks}").as_uri(), timedelta(minutes=2)
+    dist.init_process_group("gloo", store, patience, ranks, rank)
+    warnings.filterwarnings("error", ".*(without its constraint|not being trained|float32 master)")
+    job(root)
+    print(f"rank {rank} of {ranks} agrees", flush=True)
+    dist.barrier()
     dist.destroy_process_group()
+
+
+def launch(job, ranks):
+    """Fork the ranks, which then share the cost of importing."""
+    arguments = ranks, job, Path(sys.argv[1])
+    torch.multiprocessing.start_processes(on_rank, arguments, ranks, start_method="fork")
+
+
+if __name__ == "__main__":
+    schedule._LEAST = 1  # so that these few weights take several buckets
+    launch(on_two_ranks, 2)
+    launch(on_three_ranks, 3)

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -6,13 +10,32 @@ import torch
 import stiefel
 from stiefel.constraints._layout import Constraint
 from stiefel.optim._sharded.schedule import buckets
-from tests.helpers import torchrun
+
+
+def run(job, folder):
+    """The output of a job, whose ranks talk on the loopback interface."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name(job), folder],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def test_two_and_three_ranks_match_one_process_and_load_each_others_checkpoints(tmp_path):
-    for ranks in (2, 3):
-        output = torchrun(Path(__file__).with_name("distributed_job.py"), tmp_path, processes=ranks)
-        assert all(f"rank {rank} agrees" in output for rank in range(ranks))
+    assert run("distributed_job.py", tmp_path).count("agrees") == 2 + 3
+
+
+@pytest.mark.skipif(
+    not all(map(find_spec, ["accelerate", "lightning", "transformers"])),
+    reason="needs the extras transformers and lightning",
+)
+def test_accelerate_and_both_callbacks_match_one_process_on_two_ranks(tmp_path):
+    assert run("trainers_job.py", tmp_path).count("agrees") == 2
 
 
 class Batch:
