@@ -8,11 +8,12 @@ from torch import Tensor
 
 from .._base.internals import has_values, is_flattened
 from .._base.precision import full_precision, widen, working
-from ._layout import Constraint, is_sharded, stored
+from ._layout import Constraint, is_sharded, refuse_flattened, stored
 
 
 @torch.no_grad()
 def residual_of(param: Tensor, constraint: Constraint) -> float:
+    refuse_flattened(param, "a constrained weight")
     if not has_values(param):
         return float("nan")
     if param.numel() == 0:

@@ -1,10 +1,11 @@
-"""Run by test_distributed.py, on two ranks and then three: each case must match a single process."""
+"""Run by test_distributed.py, on two ranks and three: each case must match a single process."""
 
 import copy
 import os
 import sys
 import warnings
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -147,7 +148,8 @@ def check_sharded_errors(model, opt):
     torch.testing.assert_close(snapshot(model, opt), before, rtol=0, atol=0)
     with torch.no_grad():
         model[1].weight.mul_(3)
-    with pytest.raises(ValueError, match=r"1\.weight is not on Stiefel"):
+    off = pytest.raises(ValueError, match=r"1\.weight is not on Stiefel")
+    with off, warnings.catch_warnings(action="ignore"):  # the guard may see it first
         opt.step()
     torch.testing.assert_close(weights(stiefel.project_(model)), before[0])
 
@@ -297,6 +299,7 @@ def check_half_precision_resume(folder):
                 {k: local(t) for k, t in s.items()} for s in (opt.state[p], resumed.state[q])
             )
             torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
+    other = fresh(1)
     late = torch.optim.AdamW(other.parameters())
     resume(other, late, saved, options)
     with pytest.warns(UserWarning, match="no float32 master.*enforce before"):
@@ -327,7 +330,12 @@ def check_fsdp1_is_refused():
         model = FullyShardedDataParallel(
             inner, device_id=torch.device("cpu"), use_orig_params=original
         )
-        calls = [stiefel.residuals, stiefel.project_, OPTIMIZERS["adam"], OPTIMIZERS["enforced"]]
+        calls = [
+            stiefel.residuals,
+            stiefel.project_,
+            OPTIMIZERS["adam"],
+            partial(stiefel.enforce, early),
+        ]
         for module in (model, inner, inner[0]):
             for call in calls:
                 with pytest.raises(TypeError, match=r"FSDP1.*weight.*fully_shard"):
@@ -336,6 +344,9 @@ def check_fsdp1_is_refused():
             stiefel.constrain(inner, "5.weight")
         with pytest.raises(TypeError, match="FSDP1"), warnings.catch_warnings(action="ignore"):
             early.step()
+    model = FullyShardedDataParallel(network(0), device_id=torch.device("cpu"))
+    with pytest.warns(UserWarning, match="fully_shard in place of FullyShardedDataParallel"):
+        torch.optim.AdamW(model.parameters()).step()
 
 
 def on_three_ranks(root):

@@ -29,7 +29,8 @@ def assert_as_alone(model, make):
 def check_accelerate():
     accelerator = accelerate.Accelerator(cpu=True)
     # Accelerate chooses FSDP only on an accelerator, though its code for it runs on the CPU.
-    accelerator.state.distributed_type = accelerate.DistributedType.FSDP
+    for state in (accelerator.state, accelerate.PartialState()):
+        state.distributed_type = accelerate.DistributedType.FSDP
     accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
     makers = [
         OPTIMIZERS["adam"],
