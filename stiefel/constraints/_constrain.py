@@ -12,7 +12,7 @@ from .._base.names import matching
 from .._base.precision import full_precision, widen
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
-from ._layout import Constraint
+from ._layout import Constraint, stored_parameters
 from ._record import constrained, recorded, require_module, write_record
 from ._residuals import residual_limit, residual_of
 
@@ -43,7 +43,7 @@ def constrain(
         `module` itself.
     """
     require_module(module, "constrain")
-    params, wanted = dict(module.named_parameters(remove_duplicate=False)), {}
+    params, wanted = stored_parameters(module), {}
     for key in matching(name, params, f"{type(module).__name__} has no parameter"):
         owner, flat = module.get_submodule(key.rpartition(".")[0]), flatten
         if flat is None and not nn.parameter.is_lazy(params[key]):
@@ -71,7 +71,7 @@ def unconstrain(module: _Module, name: str | Sequence[str] = "*") -> _Module:
     """
     require_module(module, "unconstrain")
     own = {param for _, param, _ in constrained(module)}
-    params = {key: p for key, p in module.named_parameters(remove_duplicate=False) if p in own}
+    params = {key: p for key, p in stored_parameters(module).items() if p in own}
     if params or name != "*":
         keys = matching(name, params, f"{type(module).__name__} has no constrained parameter")
         write_record(module, {params[key]: None for key in keys})
@@ -96,7 +96,7 @@ def impose(module: nn.Module, wanted: dict[str, Constraint], expected_on: bool =
 
     If they are `expected_on` their manifolds, one that is off by more than rounding gets a warning.
     """
-    params, updates = dict(module.named_parameters(remove_duplicate=False)), {}
+    params, updates = stored_parameters(module), {}
     for name, constraint in wanted.items():
         if name not in params:
             raise ValueError(

@@ -97,7 +97,7 @@ def _suspects(
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
     """Whether the module has another parameter in the place of this one."""
     holder = mark.holder()
-    now = holder and holder.weight(mark.key)
+    now = holder and holder.parameters.get(mark.key)
     return isinstance(now, nn.Parameter) and now is not param and not is_sharded(param)
 
 
@@ -120,7 +120,7 @@ class _Suspect:
         mark, holder = self.mark, self.mark.holder()
         if mark.told:
             return None
-        if holder and holder.weight(mark.key) is None:
+        if holder and holder.parameters.get(mark.key) is None:
             return "gone" if self._is_due() else None
         if self.place is not None:
             param = params[self.place]
@@ -145,7 +145,7 @@ class _Suspect:
             return None
         try:
             before, self.residual = self.residual, residual_of(param, self.mark.constraint)
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, IndexError, RuntimeError):
             return "reshaped"
         if before is None:
             return None

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._base.precision import working
+from ..._base.warn import warn_the_user
+from ...constraints._layout import is_sharded
 
 MASTER = "stiefel_master"
 _EXACT = "stiefel_exact_v1"
@@ -90,6 +92,7 @@ def shield_precision(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     torch casts each tensor to its parameter's dtype, unless its key is "step". A hook could undo
     that, but a trainer may load the state before `enforce` is called.
     """
+    saved["state"] = dict(saved["state"])
     for key, state in saved["state"].items():
         if MASTER in state and _EXACT not in state:
             exact = {k: {"step": t} for k, t in state.items() if k != "step" and torch.is_tensor(t)}
@@ -98,6 +101,12 @@ def shield_precision(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 def widened_state(state: dict[str, Any], param: Tensor) -> Tensor | None:
     """Bring a half-precision weight's state to single precision, and give its master copy."""
+    if state and MASTER not in state and is_sharded(param):
+        warn_the_user(
+            "the state of a sharded half-precision weight has no float32 master, so it goes on "
+            "from rounded values. A distributed checkpoint loads only what the optimizer has: "
+            "call stiefel.enforce before loading one"
+        )
     for key, shielded in state.pop(_EXACT, {}).items():
         state[key] = shielded["step"].to(param.device, copy=True)
     for key, value in state.items():

@@ -78,6 +78,8 @@ class _Enforcer:
         optimizer.register_state_dict_pre_hook(self.take_back)
         optimizer.register_load_state_dict_pre_hook(lambda optimizer, _: self.take_back(optimizer))
         optimizer.register_state_dict_post_hook(foreign.shield_precision)
+        # A flattened distributed checkpoint has lost the shield that it was saved with.
+        optimizer.register_load_state_dict_pre_hook(foreign.shield_precision)
 
     @never_compiled
     def before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
