@@ -13,7 +13,7 @@ from .._base.names import matching, plain_name
 from .._base.precision import full_precision, widen
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
-from ._layout import Constraint, local
+from ._layout import Constraint, local, stored_parameters
 from ._record import constrained, require_module, write_record
 from ._residuals import residual_limit, residual_of
 
@@ -57,7 +57,7 @@ def constrain(
         `module` itself.
     """
     require_module(module, "constrain")
-    params, wanted = dict(module.named_parameters(remove_duplicate=False)), []
+    params, wanted = stored_parameters(module), []
     for key in matching(name, params, f"{type(module).__name__} has no parameter", module):
         owner, flat = module.get_submodule(key.rpartition(".")[0]), flatten
         if flat is None and not nn.parameter.is_lazy(params[key]):
@@ -87,7 +87,7 @@ def unconstrain(module: _Module, name: str | Sequence[str] = "*") -> _Module:
     """
     require_module(module, "unconstrain")
     own = {param for _, param, _ in constrained(module)}
-    params = {key: p for key, p in module.named_parameters(remove_duplicate=False) if p in own}
+    params = {key: p for key, p in stored_parameters(module).items() if p in own}
     if params or name != "*":
         lack = f"{type(module).__name__} has no constrained parameter"
         keys = matching(name, params, lack, module)
@@ -110,7 +110,7 @@ def residuals(module: nn.Module) -> dict[str, float]:
 
 def located(module: nn.Module, wanted: dict[str, Constraint]) -> list[_Entry]:
     """Each constraint with the parameter that it names, whatever has wrapped that since."""
-    params = dict(module.named_parameters(remove_duplicate=False))
+    params = stored_parameters(module)
     plain = {plain_name(name, module): param for name, param in params.items()}
     entries: list[_Entry] = []
     for name, constraint in wanted.items():

@@ -22,7 +22,14 @@ from ._layout import Constraint, is_sharded
 from ._residuals import residual_limit, residual_of
 
 _LONGEST_WAIT = 64  # steps between two looks at a weight that stays on its manifold
-_ENFORCE = "call stiefel.enforce(optimizer, model) before training"
+_ENFORCE = (
+    "call stiefel.enforce(optimizer, model) before training, or stiefel.project_(model) after "
+    "each step"
+)
+_ALSO_ENFORCE = (
+    "call stiefel.enforce(optimizer, model) with the model that holds it. If you have, something "
+    "else wrote to the weight: call stiefel.project_(model) after that"
+)
 _FROM_MODULE = "give the optimizer the model itself, or its groups and module=model"
 
 _guards: weakref.WeakKeyDictionary[Optimizer, "_Guard"] = weakref.WeakKeyDictionary()
@@ -56,7 +63,8 @@ def guard_step(optimizer: Optimizer, kept: Mapping[Tensor, Constraint] | None = 
         if fault := suspect.fault(params):
             faults.setdefault(fault, []).append(suspect)
     for fault, suspects in faults.items():
-        _tell(optimizer, fault, suspects, _ENFORCE if kept is None else _FROM_MODULE)
+        remedy = _ALSO_ENFORCE if hasattr(optimizer, "_stiefel_enforcer") else _ENFORCE
+        _tell(optimizer, fault, suspects, remedy if kept is None else _FROM_MODULE)
     return bool(guard.suspects)
 
 
@@ -97,7 +105,7 @@ def _suspects(
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
     """Whether the module has another parameter in the place of this one."""
     holder = mark.holder()
-    now = holder and holder.weight(mark.key)
+    now = holder and holder.parameters.get(mark.key)
     return isinstance(now, nn.Parameter) and now is not param and not is_sharded(param)
 
 
@@ -120,7 +128,7 @@ class _Suspect:
         mark, holder = self.mark, self.mark.holder()
         if mark.told:
             return None
-        if holder and holder.weight(mark.key) is None:
+        if holder and holder.parameters.get(mark.key) is None:
             return "gone" if self._is_due() else None
         if self.place is not None:
             param = params[self.place]
@@ -145,7 +153,7 @@ class _Suspect:
             return None
         try:
             before, self.residual = self.residual, residual_of(param, self.mark.constraint)
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, IndexError, RuntimeError):
             return "reshaped"
         if before is None:
             return None
@@ -165,8 +173,7 @@ def _is_held(param: Tensor) -> bool:
 
 _OFF = "{names} is not on {manifold} (residual {residual:.1e}), since {optimizer} trains it "
 _MESSAGES = {
-    "moved": _OFF + "without its constraint: {remedy}, or call stiefel.project_(model) after "
-    "each step",
+    "moved": _OFF + "without its constraint: {remedy}",
     "orphaned": _OFF + "without its constraint, which was on a module that has been replaced, as "
     "torch.fx and quantization do: call stiefel.constrain on the new model, and {remedy}",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "

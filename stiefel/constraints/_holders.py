@@ -78,13 +78,9 @@ class Holder:
         self.mark_weights()
         start_guarding()
 
-    def weight(self, key: str) -> Tensor | None:
-        """The tensor that optimizers should hold for `key`, or None if the module has none."""
-        return stored(self.parameters.get(key))
-
     def mark_weights(self) -> None:
         for key, mark in self.marks.items():
-            if (weight := self.weight(key)) is not None and has_values(weight):
+            if (weight := stored(self.parameters.get(key))) is not None and has_values(weight):
                 vars(weight)[_MARK] = mark
 
     def __getstate__(self) -> dict[str, Any]:

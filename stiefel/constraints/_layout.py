@@ -1,10 +1,12 @@
 """How a stored tensor, perhaps sharded over processes, maps to the matrices a manifold sees."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._base.internals import fsdp_copies, is_flattened
 from ..manifolds import Manifold
 from ..manifolds.base import Geometry, geometry_of
 
@@ -30,6 +32,8 @@ class Constraint(NamedTuple):
                 f"the manifold of {name} must be an instance such as stiefel.Stiefel(), "
                 f"not {self.manifold!r}"
             )
+        if not self.geometry.unconstrained:
+            refuse_flattened(param, name)
         if type(self.blocks) is not int or self.blocks < 1:
             raise ValueError(f"blocks must be a positive integer, not {self.blocks!r}")
         if self.blocks > 1 or self.flatten:
@@ -76,7 +80,8 @@ def shard_like(whole: Tensor, like: Any) -> Tensor:
     """This rank's shard of a tensor that every rank has."""
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    shard = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    return shard.to(like.device)  # which under CPUOffloadPolicy is not the mesh's
 
 
 def local(t: Any) -> Tensor:
@@ -89,6 +94,42 @@ def is_sharded(t: Tensor) -> bool:
     return hasattr(t, "device_mesh")
 
 
+def shards_by_copy() -> dict[int, Tensor]:
+    """The sharded parameters, by the ids of the temporary copies that FSDP2 has put in their place.
+
+    A module holds such copies from a forward pass until it is resharded, which may be much later.
+    """
+    return {id(copy): param for copy, param, _ in fsdp_copies()}
+
+
 def stored(param: Any) -> Any:
     """The tensor that optimizers hold for a module's parameter, or None for None."""
-    return param
+    return param if is_sharded(param) else shards_by_copy().get(id(param), param)
+
+
+def stored_parameters(module: nn.Module) -> dict[str, Any]:
+    """The `stored` parameters of a module. A tied one comes under each of its names."""
+    shards, found = shards_by_copy(), {}
+    for name, param in module.named_parameters(remove_duplicate=False):
+        if name.endswith("_flat_param"):  # which has taken the place of the parameters
+            refuse_flattened(param, f"this {type(module).__name__}'s weights")
+        found[name] = shards.get(id(param), param)
+    return found
+
+
+def reshard(params: Iterable[Tensor]) -> None:
+    """Drop FSDP2's copies of these parameters, so that its next forward pass gathers them anew."""
+    wanted = set(map(id, params))
+    for _, param, put_back in list(fsdp_copies()):
+        if id(param) in wanted:
+            put_back()
+
+
+def refuse_flattened(param: Any, name: str) -> None:
+    """Raise if FSDP1 has taken `param`."""
+    if isinstance(param, Tensor) and is_flattened(param):
+        raise TypeError(
+            f"FullyShardedDataParallel (FSDP1) has flattened {name}, so no constraint can be "
+            "kept: use fully_shard (FSDP2), which is fsdp_version=2 in Accelerate and "
+            "Transformers, and ModelParallelStrategy in Lightning"
+        )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._base.internals import own_parameters
 from ..manifolds import Euclidean, SparseSupport
 from ._holders import Holder
-from ._layout import Constraint
+from ._layout import Constraint, refuse_flattened, reshard, shards_by_copy
 from ._residuals import warn_if_saved_off
 
 _RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
@@ -32,9 +32,11 @@ def edit_count() -> int:
 def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) -> None:
     """Record each parameter's constraint, or remove it for None.
 
-    Each holder of a tied weight gets the record, since `to_empty` unties it.
+    Each holder of a tied weight gets the record, since `to_empty` unties it. FSDP2's copies of
+    these parameters are dropped, since the caller may have projected them.
     """
     global _edits
+    reshard(changes)
     for holder in module.modules():
         own = {key: changes[p] for key, p in own_parameters(holder).items() if p in changes}
         old = vars(holder).get(_RECORD, {})
@@ -57,11 +59,17 @@ def require_module(module: object, function: str) -> None:
 
 
 def constrained(module: nn.Module) -> list[tuple[str, Tensor, Constraint]]:
-    """The parameters that `constrain` was called on. A tied one comes once."""
+    """The parameters that `constrain` was called on. A tied one comes once.
+
+    Here and in `parameters_of`, a sharded parameter is itself, and never FSDP2's copy.
+    """
     found: dict[int, tuple[str, Tensor, Constraint]] = {}
+    shards = shards_by_copy()
     for prefix, owner in module.named_modules():
         for key, constraint in vars(owner).get(_RECORD, {}).items():
             name, param = f"{prefix}.{key}" if prefix else key, own_parameters(owner).get(key)
+            refuse_flattened(vars(owner).get(key, param), name)
+            param = shards.get(id(param), param)
             if param is None:
                 raise ValueError(
                     f"{name} was constrained and is no longer a parameter: constraints don't "
@@ -80,7 +88,9 @@ def constrained(module: nn.Module) -> list[tuple[str, Tensor, Constraint]]:
 def parameters_of(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]:
     """Every parameter with its constraint, in the order of `module.parameters()`."""
     known = {id(param): constraint for _, param, constraint in constrained(module)}
-    for name, param in module.named_parameters():
+    shards = shards_by_copy()
+    for name, held in module.named_parameters():
+        param = shards.get(id(held), held)
         default = FREE if param.layout == torch.strided else _SPARSE
         yield name, param, known.get(id(param), default)
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from .._base.names import plain_name
 from ..constraints._json import FORMAT, entries_of, get_constraints, set_constraints
+from ..constraints._layout import stored_parameters
 from ..constraints._record import constrained
 
 KEY = "stiefel_constraints"
@@ -40,7 +41,7 @@ def saved_in(folder: Path, model: nn.Module, adapter_name: str | None = None) ->
 
 def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None) -> None:
     """Set saved constraints, on a model that may have other wrappers, heads and adapters' names."""
-    params = {plain_name(n, model): p for n, p in model.named_parameters(remove_duplicate=False)}
+    params = {plain_name(n, model): p for n, p in stored_parameters(model).items()}
     own = {param for _, param, _ in constrained(model)}
     prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
     each = [entries_of(spec) for spec in specs]

@@ -36,7 +36,7 @@ class RiemannianSGD(_ManifoldOptimizer):
         params: a module, whose constraints are read; or tensors or groups, with a `manifold`.
         weight_decay: as in torch. It leaves orthogonal weights alone.
         manifold: the manifold of the tensors, and of each group that names none.
-        capturable: never read from the device, so that a CUDA graph can capture the step. A
+        capturable: never wait for the device, so that a CUDA graph can capture the step. A
             parameter whose step would have raised an error is left untouched instead.
         constrained_lr_scale: multiplies `lr` on curved manifolds, whatever a scheduler sets.
         module: the model that holds the constraints, if `params` is a trainer's own groups.

@@ -55,6 +55,8 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
         )
     if "_stiefel_enforcer" not in vars(inner):
         inner.register_state_dict_post_hook(foreign.shield_precision)
+        # A flattened distributed checkpoint has lost the shield that it was saved with.
+        inner.register_load_state_dict_pre_hook(foreign.shield_precision)
         intercept(inner)
         vars(inner)["_stiefel_enforcer"] = enforcer
     return optimizer

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..._base.internals import foreach, version
 from ..._base.precision import working
 from ...constraints import _holders
-from ...constraints._layout import Constraint, is_sharded, local, shard_like, stored
+from ...constraints._layout import Constraint, is_sharded, local, shard_like, shards_by_copy
 from ...constraints._record import edit_count, parameters_of
 from ...manifolds import Euclidean
 from ...sparse._entries import dense, stored_values
@@ -54,11 +54,9 @@ class Follower:
         """Search again if a record, the optimizer's parameters or their places may have changed."""
         same = list(map(id, params_of(optimizer.param_groups))) == list(map(id, self.params))
         # Attaching a layer, or giving it another weight, edits no record.
-        unseen = (
-            self.known.get(stored(holder.parameters.get(key)), constraint) != constraint
-            for holder in _holders.alive()
-            for key, constraint in holder.record.items()
-        )
+        shards = shards_by_copy()
+        rows = ((h.parameters.get(key), c) for h in _holders.alive() for key, c in h.record.items())
+        unseen = (self.known.get(shards.get(id(p), p), c) != c for p, c in rows)
         if not same or self.edits != edit_count() or any(unseen):
             self.search(optimizer)
 
