@@ -334,7 +334,7 @@ def check_replaced_shards():
 def check_fsdp1_is_refused():
     for original in (True, False):
         inner = network(0)
-        early = OPTIMIZERS["enforced"](inner)
+        early, ours = OPTIMIZERS["enforced"](inner), OPTIMIZERS["adam"](inner)
         model = FullyShardedDataParallel(
             inner, device_id=torch.device("cpu"), use_orig_params=original
         )
@@ -350,8 +350,10 @@ def check_fsdp1_is_refused():
                     call(module)
         with pytest.raises(TypeError, match="FSDP1"):
             stiefel.constrain(inner, "5.weight")
-        with pytest.raises(TypeError, match="FSDP1"), warnings.catch_warnings(action="ignore"):
-            early.step()
+        model(batches()[1]).sum().backward()
+        for opt in (early, ours) if original else ():  # or else they have no gradients
+            with pytest.raises(TypeError, match="FSDP1"), warnings.catch_warnings(action="ignore"):
+                opt.step()
     model = FullyShardedDataParallel(network(0), device_id=torch.device("cpu"))
     with pytest.warns(UserWarning, match="fully_shard in place of FullyShardedDataParallel"):
         torch.optim.AdamW(model.parameters()).step()

@@ -11,6 +11,8 @@ from distributed_job import OPTIMIZERS, batches, launch, network, shard, train, 
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
@@ -26,12 +28,16 @@ def assert_as_alone(model, make):
     assert max(stiefel.residuals(model).values()) < 1e-12
 
 
-def check_accelerate():
-    accelerator = accelerate.Accelerator(cpu=True)
-    # Accelerate chooses FSDP only on an accelerator, though its code for it runs on the CPU.
+def choose_fsdp2(accelerator):
+    """Accelerate chooses FSDP only on an accelerator, though its code for it runs on the CPU."""
     for state in (accelerator.state, accelerate.PartialState()):
         state.distributed_type = accelerate.DistributedType.FSDP
     accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+
+
+def check_accelerate():
+    accelerator = accelerate.Accelerator(cpu=True)
+    choose_fsdp2(accelerator)
     makers = [
         OPTIMIZERS["adam"],
         OPTIMIZERS["enforced"],
@@ -63,12 +69,14 @@ class Model(nn.Module):
         return {"loss": loss_of(self.layers, x)}
 
 
-def check_transformers(root):
+def check_transformers(root, sharded):
     model = Model()
     args = TrainingArguments(
         root / "transformers",
         per_device_train_batch_size=6,
         max_steps=2,
+        optim="adamw_torch",
+        learning_rate=0.02,
         max_grad_norm=0.2,
         lr_scheduler_type="constant",
         logging_steps=1,
@@ -81,13 +89,17 @@ def check_transformers(root):
         model,
         args,
         train_dataset=[{"x": row} for row in batches()[0]],
-        optimizers=(torch.optim.AdamW(model.parameters(), 0.02), None),
         callbacks=[TransformersCallback()],
     )
+    if sharded:
+        choose_fsdp2(trainer.accelerator)
+        trainer.is_fsdp_enabled = True
     trainer.train()
-    assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
+    assert isinstance(trainer.model_wrapped, FSDPModule if sharded else DistributedDataParallel)
     assert trainer.state.log_history[0]["stiefel/residual"] < 1e-12
-    assert_as_alone(model.layers, OPTIMIZERS["enforced"])
+    assert_as_alone(
+        model.layers, lambda m: stiefel.enforce(torch.optim.Adam(m.parameters(), 0.02), m)
+    )
 
 
 class Module(lightning.LightningModule):
@@ -134,9 +146,10 @@ def check_lightning(root, strategy):
 def on_two_ranks(root):
     os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     check_accelerate()
-    check_transformers(root)
+    check_transformers(root, sharded=False)
     check_lightning(root, DDPStrategy())
     check_lightning(root, ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1))
+    check_transformers(root, sharded=True)
 
 
 if __name__ == "__main__":
