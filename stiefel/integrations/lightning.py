@@ -133,7 +133,8 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
                 self._enforced.add(enforce(optimizer, module))
 
     def _log(self, pl_module: Any, name: str) -> None:
-        pl_module.log(name, max(residuals(pl_module).values(), default=0.0), reduce_fx="max")
+        largest = max(residuals(pl_module).values(), default=0.0)
+        pl_module.log(name, largest, reduce_fx="max", sync_dist=True)
 
     def _project_averages(self) -> None:
         for callback in self._trainer.callbacks if self._trainer else ():

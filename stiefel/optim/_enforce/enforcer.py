@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._base.internals import never_compiled
+from ..._base.names import plain_name
 from ..._base.precision import full_precision
 from ...constraints._record import constrained, require_module
 from .._groups import Group, kept_by
@@ -133,6 +134,7 @@ def _require_agreement(optimizer: _ManifoldOptimizer, module: nn.Module) -> None
     for name, param, constraint in constrained(module):
         if own.get(param, constraint) != constraint:
             raise ValueError(
-                f"this {type(optimizer).__name__} was built without the constraint of {name}: "
+                f"this {type(optimizer).__name__} was built without the constraint of "
+                f"{plain_name(name, module)}: "
                 "give it the module itself, or its groups and module=..., after constraining"
             )

@@ -55,7 +55,9 @@ class Follower:
         same = list(map(id, params_of(optimizer.param_groups))) == list(map(id, self.params))
         # Attaching a layer, or giving it another weight, edits no record.
         shards = shards_by_copy()
-        rows = ((h.parameters.get(key), c) for h in _holders.alive() for key, c in h.record.items())
+        rows: Any = (
+            (h.parameters.get(key), c) for h in _holders.alive() for key, c in h.record.items()
+        )
         unseen = (self.known.get(shards.get(id(p), p), c) != c for p, c in rows)
         if not same or self.edits != edit_count() or any(unseen):
             self.search(optimizer)

@@ -30,10 +30,9 @@ RELEASED = {
 }
 
 
-def peak(make, shape):
+def peak(make, x, g):
     """In parameters, with the state: over a first step, an ordinary one, and one that repairs."""
-    x, g = Stiefel().random(shape), torch.randn(shape)
-    optimizer = make([x])
+    optimizer = make([x := x.clone()])
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         for drift in (0, 0, 4e-6):
@@ -50,9 +49,10 @@ def peak(make, shape):
 def test_a_step_needs_no_more_than_it_did(monkeypatch, kernel, shape):
     if not kernel:
         monkeypatch.setattr(library, "module", None)
+    x, g = Stiefel().random(shape), torch.randn(shape)
     for (name, make), released in zip(RULES.items(), RELEASED[shape], strict=True):
-        make([Stiefel().random(shape)]).step(grads=[torch.randn(shape)])  # for the shared room
-        assert 1 < round(peak(make, shape), 2) <= released, name
+        make([x.clone()]).step(grads=[g])  # for the shared room
+        assert 1 < round(peak(make, x, g), 2) <= released, name
 
 
 def test_all_optimizers_share_one_bounded_room(monkeypatch):
