@@ -103,10 +103,12 @@ def _suspects(
 
 
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
-    """Whether the module has another parameter in the place of this one."""
+    """Whether the module has another parameter, or none, in the place of this one."""
     holder = mark.holder()
-    now = holder and holder.parameters.get(mark.key)
-    return isinstance(now, nn.Parameter) and now is not param and not is_sharded(param)
+    if holder is None or is_sharded(param):  # for which FSDP2 swaps copies in and out
+        return False
+    now = holder.parameters.get(mark.key)
+    return now is None or (isinstance(now, nn.Parameter) and now is not param)
 
 
 class _Suspect:
@@ -178,7 +180,7 @@ _MESSAGES = {
     "torch.fx and quantization do: call stiefel.constrain on the new model, and {remedy}",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as assign=True, to_empty and fully_shard do: build the optimizer afterwards",
-    "gone": "{names} is constrained and no longer a parameter, so {optimizer} trains it without "
+    "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "
     "its constraint: leave out pruning, weight_norm or a parametrization of that weight, and use "
     "fully_shard in place of FullyShardedDataParallel",
     "reshaped": "{names} no longer fits {manifold}, so {optimizer} trains it without its "
@@ -191,7 +193,8 @@ def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: st
     """Warn once of these weights, which have one fault."""
     places, names, held = _holders.Places(), [], _guards[optimizer].held
     for suspect in suspects:
-        if fault == "gone" and held.isdisjoint(map(id, places.parameters_around(suspect.mark))):
+        around = places.parameters_around(suspect.mark)
+        if fault == "gone" and suspect.place is None and held.isdisjoint(map(id, around)):
             suspect.wait = suspect.left = sys.maxsize  # it belongs to another model
             continue
         suspect.mark.told = True

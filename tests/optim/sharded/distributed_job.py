@@ -351,9 +351,12 @@ def check_fsdp1_is_refused():
         with pytest.raises(TypeError, match="FSDP1"):
             stiefel.constrain(inner, "5.weight")
         model(batches()[1]).sum().backward()
-        for opt in (early, ours) if original else ():  # or else they have no gradients
+        for opt in (early, ours) if original else ():
             with pytest.raises(TypeError, match="FSDP1"), warnings.catch_warnings(action="ignore"):
                 opt.step()
+        if not original:  # its own weights then get no gradients
+            with pytest.warns(UserWarning, match="fully_shard in place of FullySharded"):
+                ours.step()
     model = FullyShardedDataParallel(network(0), device_id=torch.device("cpu"))
     with pytest.warns(UserWarning, match="fully_shard in place of FullyShardedDataParallel"):
         torch.optim.AdamW(model.parameters()).step()

@@ -10,7 +10,7 @@ from torch import nn
 
 import stiefel
 from stiefel import Stiefel, StiefelAdam, StiefelMuon, StiefelSGD
-from stiefel.optim._step import guard
+from stiefel.optim._step.skips import SkipWatch
 from tests.helpers import DTYPES, dense_cayley, exact, guarantee, orthogonality_error, point
 
 OPTIMIZERS = {
@@ -94,8 +94,8 @@ def test_muon_steps_from_a_rounded_weight(device, dtype, lr, sizes):
 
 @pytest.mark.parametrize(("start", "told_at"), [(1, 2), (30, 64)])
 def test_a_run_of_skips_is_told_once_with_few_reads(monkeypatch, device, start, told_at):
-    layer, reads, told, read = network(device)[0], [], {}, guard.read
-    monkeypatch.setattr(guard, "read", lambda probes: reads.append(None) or read(probes))
+    layer, reads, told, read = network(device)[0], [], {}, SkipWatch._send
+    monkeypatch.setattr(SkipWatch, "_send", lambda *given: reads.append(None) or read(*given))
     opt = StiefelSGD(layer, 0.01, capturable=True)
     for step in range(1, 129):
         weight = torch.full_like(layer.weight, math.nan if step >= start else 1)
@@ -103,10 +103,13 @@ def test_a_run_of_skips_is_told_once_with_few_reads(monkeypatch, device, start, 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             opt.step(grads=[weight, bias])
+            if device.type != "cpu":  # so that the counts have arrived by the next step
+                torch.accelerator.synchronize()
         if caught:
             told[step] = str(caught[0].message)
-    assert list(told) == [told_at]
-    assert told[told_at].startswith("weight is not being trained")
+    ((step, message),) = told.items()
+    assert told_at <= step <= told_at + (device.type != "cpu")
+    assert message.startswith("weight is not being trained")
     assert len(reads) == 7
 
 
