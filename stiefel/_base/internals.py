@@ -29,6 +29,7 @@ coo_indices = Tensor._indices  # these two work on uncoalesced tensors too
 coo_values = Tensor._values
 is_zero_tensor = Tensor._is_zerotensor  # autograd's zeros that have no memory
 version = attrgetter("_version")  # counts the writes to a tensor, other than through `.data`
+own_modules = attrgetter("_modules")
 own_parameters = attrgetter("_parameters")  # the live dict of a module's own parameters
 
 fused_adamw_: Any = torch._fused_adamw_
@@ -162,6 +163,11 @@ def watch_all_optimizers(hook: Callable[..., Any]) -> None:
 
 
 _HOOKS_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """False for a wrapper that has skipped `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_state_dict_post_hooks")
 
 
 def inside_hooks(step: Any) -> CellType | None:

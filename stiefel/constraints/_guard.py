@@ -8,6 +8,7 @@ whose residual has changed since the last look, has been moved off it and not pu
 import sys
 import weakref
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from .._base.internals import has_values, never_compiled, watch_all_optimizers
 from .._base.warn import warn_the_user
 from . import _holders
 from ._holders import Mark
-from ._layout import Constraint, is_sharded
+from ._layout import Constraint, is_sharded, stored
 from ._residuals import residual_limit, residual_of
 
 _LONGEST_WAIT = 64  # steps between two looks at a weight that stays on its manifold
@@ -35,8 +36,15 @@ _FROM_MODULE = "give the optimizer the model itself, or its groups and module=mo
 _guards: weakref.WeakKeyDictionary[Optimizer, "_Guard"] = weakref.WeakKeyDictionary()
 
 
+@cache
 def start_guarding() -> None:
     watch_all_optimizers(_before_any_step)
+    nn.modules.module.register_module_module_registration_hook(_holders.pass_marks_on)
+
+
+def note_built(optimizer: Optimizer) -> None:
+    """Say that the optimizer has its weights, so that it may have missed those that come later."""
+    _guards.setdefault(optimizer, _Guard())
 
 
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -56,16 +64,22 @@ def guard_step(optimizer: Optimizer, kept: Mapping[Tensor, Constraint] | None = 
     guard = _guards.setdefault(optimizer, _Guard())
     if (seen := [_holders.count(), *map(id, params)]) != guard.seen:
         guard.seen, guard.held = seen, set(seen[1:])
-        found = _suspects(params, kept)
+        if any(p.is_meta for p in params):  # then it has missed whatever has values now
+            guard.since = 0
+        found = _suspects(params, kept, guard.since)
         guard.suspects = {key: guard.suspects.get(key) or _Suspect(*key) for key in found}
     faults: dict[str, list[_Suspect]] = {}
     for suspect in guard.suspects.values():
-        if fault := suspect.fault(params):
+        late = suspect.place is None and suspect.mark.born > guard.since
+        fault = suspect.missed() if late else None
+        if kept is None or suspect.place is not None:
+            fault = suspect.fault(params) or fault
+        if fault:
             faults.setdefault(fault, []).append(suspect)
     for fault, suspects in faults.items():
         remedy = _ALSO_ENFORCE if hasattr(optimizer, "_stiefel_enforcer") else _ENFORCE
         _tell(optimizer, fault, suspects, remedy if kept is None else _FROM_MODULE)
-    return bool(guard.suspects)
+    return any(s.place is not None or s.chances for s in guard.suspects.values())
 
 
 class _Guard:
@@ -74,16 +88,18 @@ class _Guard:
     Attributes:
         seen: what the suspects were found from.
         held: the ids of the optimizer's parameters.
+        since: the count of records when it was built, or for one of torch's at its first step.
     """
 
     def __init__(self) -> None:
+        self.since = _holders.count()
         self.seen: list[int] = []
         self.held: set[int] = set()
         self.suspects: dict[tuple[Mark, int | None], _Suspect] = {}
 
 
 def _suspects(
-    params: list[Tensor], kept: Mapping[Tensor, Constraint] | None
+    params: list[Tensor], kept: Mapping[Tensor, Constraint] | None, since: int
 ) -> list[tuple[Mark, int | None]]:
     """The weights that an optimizer may move without keeping them, with their places in `params`.
 
@@ -99,7 +115,7 @@ def _suspects(
             found.append((mark, place))
     held = {mark for mark, _ in found}
     others = (mark for holder in holders for mark in holder.marks.values() if mark not in held)
-    return found + [(mark, None) for mark in others if kept is None]
+    return found + [(mark, None) for mark in others if kept is None or mark.born > since]
 
 
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
@@ -118,12 +134,26 @@ class _Suspect:
         place: among the optimizer's parameters, or None. It may then be stepping a copy.
         residual: at the last look, or None before the first.
         wait, left: the steps between two looks, and those until the next.
+        chances: the steps left in which `missed` may find that no optimizer has it.
     """
 
     def __init__(self, mark: Mark, place: int | None) -> None:
         self.mark, self.place = mark, place
         self.residual: float | None = None
         self.wait = self.left = 1
+        self.chances = 2
+
+    def missed(self) -> str | None:
+        """Count a step of an optimizer that is older than the weight, and doesn't hold it."""
+        if not self.chances:
+            return None
+        self.chances -= 1
+        holder = self.mark.holder()
+        param = holder.parameters.get(self.mark.key) if holder else None
+        if self.chances or self.mark.told or param is None or param.grad is None:
+            return None
+        param = stored(param)
+        return None if _is_held(param) or _holders.optimizers_hold(param) else "missed"
 
     def fault(self, params: list[Tensor]) -> str | None:
         """Count a step. Returns the key in `_MESSAGES` of what has gone wrong, if anything has."""
@@ -157,6 +187,10 @@ class _Suspect:
             before, self.residual = self.residual, residual_of(param, self.mark.constraint)
         except (TypeError, ValueError, IndexError, RuntimeError):
             return "reshaped"
+        if before is None:  # but a loop may build a new optimizer for each step
+            before, self.mark.residual = self.mark.residual, self.residual
+        else:
+            self.mark.residual = None
         if before is None:
             return None
         moved = self.residual != before
@@ -177,7 +211,10 @@ _OFF = "{names} is not on {manifold} (residual {residual:.1e}), since {optimizer
 _MESSAGES = {
     "moved": _OFF + "without its constraint: {remedy}",
     "orphaned": _OFF + "without its constraint, which was on a module that has been replaced, as "
-    "torch.fx and quantization do: call stiefel.constrain on the new model, and {remedy}",
+    "torch.fx and resizing do: call stiefel.constrain on the new model, and {remedy}. To train it "
+    "free, call stiefel.unconstrain before replacing the module",
+    "missed": "{names} is not being trained, since it is newer than this {optimizer} and no "
+    "optimizer holds it: build the optimizer afterwards, or call add_param_group",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as assign=True, to_empty and fully_shard do: build the optimizer afterwards",
     "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "
@@ -191,10 +228,11 @@ _MESSAGES = {
 
 def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: str) -> None:
     """Warn once of these weights, which have one fault."""
-    places, names, held = _holders.Places(), [], _guards[optimizer].held
+    places, names, guard = _holders.Places(), [], _guards[optimizer]
     for suspect in suspects:
         around = places.parameters_around(suspect.mark)
-        if fault == "gone" and suspect.place is None and held.isdisjoint(map(id, around)):
+        unsure = suspect.place is None and fault in ("gone", "missed") and guard.since
+        if unsure and guard.held.isdisjoint(map(id, around)):
             suspect.wait = suspect.left = sys.maxsize  # it belongs to another model
             continue
         suspect.mark.told = True

@@ -3,14 +3,14 @@
 import gc
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._base.internals import has_values, own_parameters
+from .._base.internals import has_values, own_modules, own_parameters
 from .._base.names import plain_name
 from ._layout import Constraint, stored
 from ._residuals import warn_if_saved_off
@@ -37,12 +37,16 @@ class Mark:
 
     Attributes:
         label: words for the weight, where its name in a model can't be found.
+        born: the `count` when its record was written.
         told: whether the guard has warned of it.
+        residual: that of an optimizer's first look, until any optimizer has had a second.
     """
 
     def __init__(self, holder: "Holder", key: str) -> None:
-        self.holder, self.key, self.constraint = weakref.ref(holder), key, holder.record[key]
-        self.label, self.told = holder.prefix + key, False
+        self.holder: Callable[[], Holder | None] = weakref.ref(holder)
+        self.key, self.constraint, self.label = key, holder.record[key], holder.prefix + key
+        self.born, self.told = _count, False
+        self.residual: float | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return OrderedDict, ()  # a saved weight loads anywhere, also with weights_only=True
@@ -51,6 +55,31 @@ class Mark:
 def mark_of(param: Tensor) -> Mark | None:
     mark = vars(param).get(_MARK)
     return mark if isinstance(mark, Mark) else None
+
+
+def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """As `new` replaces a constrained layer, mark its weights that have no constraint of their own.
+
+    Resizing a model's head does that, and the new weight would train free.
+    """
+    old = own_modules(parent).get(name)
+    if old is None or new is None or torch.compiler.is_compiling():
+        return
+    successors = dict(new.named_parameters())
+    for key, param in old.named_parameters():
+        mark, successor = mark_of(param), successors.get(key)
+        if mark is None or successor is None or mark_of(successor) or not has_values(successor):
+            continue
+        if holder := mark.holder():
+            vars(successor)[_MARK] = orphan = Mark(holder, mark.key)
+            orphan.holder = lambda: None
+
+
+def optimizers_hold(param: Tensor) -> bool:
+    """Whether any optimizer in the process has `param`. This is as slow as `Places`."""
+    optimizers = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+    groups = (group for o in optimizers for group in vars(o).get("param_groups", ()))
+    return any(p is param for group in groups for p in group["params"])
 
 
 @dataclass(eq=False)

@@ -4,17 +4,20 @@ import inspect
 import math
 import os
 import sys
+from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
 from .._base.names import unwrapped
+from .._base.warn import warn_the_user
 from ..constraints import residuals
 from ..constraints._clipping import clip_grad_norm_
 from ..constraints._constrain import PROJECTED, impose
-from ..constraints._json import get_constraints
+from ..constraints._json import entries_of, get_constraints
 from ..constraints._record import constrained, require_module
 from ..optim import enforce
 from ._folders import FILE, KEY, restore, saved_in, write_adapter
@@ -46,8 +49,6 @@ def keep_constraints(
     """
     require_module(model, "integrations.transformers.keep_constraints")
     inner: Any = unwrapped(model)  # which is what the trainer saves
-    # Once the model is in our care, its own record is newer than its config.
-    kept = getattr(vars(inner).get("save_pretrained"), "func", None) is _save
     if folder is not None:
         specs = saved_in(Path(folder), inner, adapter_name)
         if not specs:
@@ -56,7 +57,7 @@ def keep_constraints(
                 "folder that was loaded, and saved after keep_constraints or with StiefelCallback"
             )
         restore(inner, specs, adapter_name)
-    elif not kept and _is_whole(inner) and (spec := getattr(inner.config, KEY, None)):
+    elif not _is_kept(inner) and _is_whole(inner) and (spec := getattr(inner.config, KEY, None)):
         restore(inner, [spec])
     if hasattr(type(inner), "save_pretrained"):
         vars(inner)["save_pretrained"] = partial(_save, inner)
@@ -86,6 +87,7 @@ class StiefelCallback(transformers.TrainerCallback):
         has_any = bool(constrained(model))
         folder = None if has_any else self._folder or _checkpoint(args, state, model)
         keep_constraints(model, folder)
+        _warn_of_unrestored(model)
         if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
@@ -122,6 +124,28 @@ class StiefelCallback(transformers.TrainerCallback):
     def _give_back_clipping(self, args: Any) -> None:
         if self._max_norm:
             args.max_grad_norm, self._max_norm = self._max_norm, 0.0
+
+
+def _warn_of_unrestored(model: nn.Module) -> None:
+    """Warn if a loaded model within `model` would train a weight that was saved constrained."""
+    kept, configs = {param for _, param, _ in constrained(model)}, set()
+    for part in model.modules():
+        if not isinstance(part, transformers.PreTrainedModel) or id(part.config) in configs:
+            continue
+        configs.add(id(part.config))  # which its own parts share
+        spec = None if _is_kept(part) else getattr(part.config, KEY, None)
+        for name in entries_of(spec) if spec else ():
+            with suppress(AttributeError):
+                if (weight := attrgetter(name)(part)).requires_grad and weight not in kept:
+                    return warn_the_user(
+                        f"{name} of the {type(part).__name__} was saved constrained, and will "
+                        "train free: call keep_constraints on that model before wrapping it"
+                    )
+
+
+def _is_kept(model: nn.Module) -> bool:
+    """Whether `keep_constraints` has had it, so that its own record is newer than its config."""
+    return getattr(vars(model).get("save_pretrained"), "func", None) is _save
 
 
 def _is_whole(model: nn.Module) -> bool:

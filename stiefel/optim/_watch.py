@@ -34,7 +34,7 @@ class ModuleWatch:
         """Raise if one of them has changed, unless the optimizer's groups have changed with it."""
         for _, parameters, key, known in self.places:
             # Pruning and parametrizations move a parameter to another key, and it still trains.
-            if id(parameters.get(key)) != known and key in parameters:
+            if key in parameters and id(parameters[key]) != known:
                 self._follow(groups)
                 break
         if self.edits == edit_count():
@@ -51,7 +51,7 @@ class ModuleWatch:
         """Watch the parameters that are now in these places, or raise if the groups lack one."""
         held, shards = set(map(id, params_of(groups))), shards_by_copy()
         for i, (name, parameters, key, known) in enumerate(self.places):
-            param = shards.get(id(parameters.get(key)), parameters.get(key))
+            param = shards.get(id(parameters[key]), parameters[key]) if key in parameters else None
             if key not in parameters or id(param) == known:
                 continue
             if id(param) not in held:

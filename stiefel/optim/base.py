@@ -10,7 +10,7 @@ from .._base.internals import hooked_on_demand, never_compiled
 from .._base.precision import no_inference
 from ..constraints import _holders
 from ..constraints._groups import Members, revived
-from ..constraints._guard import guard_step
+from ..constraints._guard import guard_step, note_built
 from ..constraints._layout import Constraint
 from ..manifolds import Manifold
 from . import _compiling, _gradients, _saving
@@ -87,6 +87,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
 
     def _start_afresh(self) -> None:
         """Set up what is no part of the saved state."""
+        note_built(self)
         self._stepper = Stepper(self._plan)
         self._watches: list[ModuleWatch] = []
         self._losses = _gradients.Losses()

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import warnings
 import weakref
 
 import pytest
@@ -13,6 +14,8 @@ import stiefel
 from stiefel.constraints import _guard
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+OPTIMIZERS = [stiefel.StiefelAdamW, lambda m: stiefel.enforce(torch.optim.Adam(m.parameters()), m)]
 
 
 def network():
@@ -126,6 +129,65 @@ def test_a_weight_that_has_outlived_its_module(ours):
     )
     with told(r"0\.weight is not on Stiefel .* call stiefel.constrain on the new model"):
         train(model, optimizer)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_constrained_layer_that_is_replaced_by_a_plain_one(make):
+    model = stiefel.constrain(network(), "2.weight")
+    model[2] = nn.Linear(6, 5)
+    with told(r"2\.weight is not on Stiefel .* module that has been replaced"):
+        train(model, make(model))
+    model = stiefel.constrain(network(), "2.weight")
+    stiefel.unconstrain(model, "2.weight")[2] = nn.Linear(6, 5)
+    train(model, make(model), steps=4)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_layer_that_comes_after_the_optimizer(make):
+    model = network()
+    optimizer = make(model)
+    model.append(stiefel.nn.OrthogonalLinear(3, 2))
+    with told(r"3\.weight is not being trained, since it is newer"):
+        train(model, optimizer)
+    model.append(stiefel.nn.OrthogonalLinear(2, 2))
+    waiting = stiefel.StiefelSGD(model[4], 0.1)  # which has yet to take a step
+    train(model, optimizer, steps=3)
+    train(model, waiting)
+
+
+def test_an_optimizer_that_was_built_on_the_meta_device():
+    with torch.device("meta"):
+        model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model.load_state_dict(network().state_dict(), assign=True)
+    with told(r"0\.weight is not being trained"):
+        train(model, optimizer)
+
+
+def test_a_new_optimizer_for_each_step():
+    model = network()
+    for _ in range(3):
+        train(model, torch.optim.SGD(model.parameters(), 0.1), steps=1)
+        stiefel.project_(model)
+    with told(r"0\.weight is not on Stiefel"):
+        for _ in range(2):
+            train(model, torch.optim.SGD(model.parameters(), 0.1), steps=1)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_scripted_layer_beside_a_constrained_one_trains(make):
+    with warnings.catch_warnings(action="ignore"):  # scripting is deprecated
+        model = network().append(torch.jit.script(nn.Linear(3, 2)))
+    before = model[3].weight.detach().clone()
+    train(model, make(model))
+    assert not torch.equal(model[3].weight, before)
+
+
+def test_enforce_says_nothing_of_an_optimizer_for_the_free_parameters():
+    model = network()
+    parts = [model[0].weight], [model[0].bias]
+    train(model, *(stiefel.enforce(torch.optim.Adam(part), model) for part in parts))
+    assert stiefel.residuals(model)["0.weight"] < 1e-5
 
 
 def test_a_guarded_weight_can_be_swapped_and_saved():

@@ -147,6 +147,15 @@ def test_constraints_travel_with_an_adapter(tmp_path):
         keep_constraints(load(), tmp_path / "elsewhere")
 
 
+def test_saved_constraints_that_a_wrapper_would_lose_are_told_of(tmp_path):
+    keep_constraints(stiefel.constrain(gpt(), "*.attn.c_proj.weight")).save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model = peft.get_peft_model(loaded, lora_config(modules_to_save=["attn.c_proj"]))
+    stiefel.constrain(model, "*.lora_A.*.weight")
+    with pytest.warns(UserWarning, match=r"c_proj\.weight of the GPT2\w+ was saved constrained"):
+        trainer(model, tmp_path / "run").train()
+
+
 def constrained_names(model):
     return [name.split(".attn.")[1] for name in stiefel.get_constraints(model)["constraints"]]
 

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from ..._base.internals import never_compiled
 from ..._base.names import plain_name
 from ..._base.precision import full_precision
+from ...constraints._guard import note_built
 from ...constraints._record import constrained, require_module
 from .._groups import Group, kept_by
 from .._step.signals import Uninterrupted
@@ -47,7 +48,8 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
     foreign.require_suitable(inner)
     enforcer = vars(inner).get("_stiefel_enforcer") or _Enforcer()
     enforcer.follower.search(inner, module)
-    if not enforcer.follower.constrained:
+    # Another optimizer may have the constrained weights, and this one the rest.
+    if not (constrained(module) and any(enforcer.follower.known.values())):
         warnings.warn(
             f"this {type(inner).__name__} has no constrained parameter of that "
             f"{type(module).__name__}, so nothing will be kept orthogonal: call stiefel.constrain, "
@@ -59,6 +61,7 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
         # A flattened distributed checkpoint has lost the shield that it was saved with.
         inner.register_load_state_dict_pre_hook(foreign.shield_precision)
         intercept(inner)
+        note_built(inner)
         vars(inner)["_stiefel_enforcer"] = enforcer
     return optimizer
 
@@ -97,10 +100,17 @@ class _Enforcer:
     def _lent(self, optimizer: Optimizer, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
         """Give the optimizer the stand-ins, and hide the gradients of all constrained weights."""
         grads = {param: param.grad for param in self.follower.constrained}
-        groups = self._groups(optimizer, stand_ins)
+        # Some optimizers pair a group's parameters, or count the groups. So a stand-in leaves its
+        # weight's place only to escape the group's decay.
+        places = [(g, g["params"]) for g in optimizer.param_groups if not g.get("weight_decay")]
+        groups = self._groups(
+            [g for g in optimizer.param_groups if g.get("weight_decay")], stand_ins
+        )
         try:
             self.lending = True
             optimizer.param_groups.extend(groups)
+            for group, params in places:
+                group["params"] = [stand_ins.get(p, p) for p in params]
             for param in grads:
                 param.grad = None
             for param, stand_in in stand_ins.items():
@@ -108,6 +118,8 @@ class _Enforcer:
             yield
         finally:
             self.lending = False
+            for group, params in places:
+                group["params"] = params
             extra = set(map(id, groups))
             optimizer.param_groups[:] = [g for g in optimizer.param_groups if id(g) not in extra]
             for param, grad in grads.items():
@@ -116,14 +128,14 @@ class _Enforcer:
                 if state := optimizer.state.pop(stand_in, None):
                     optimizer.state[param] = state
 
-    def _groups(self, optimizer: Optimizer, stand_ins: dict[Tensor, Tensor]) -> list[Group]:
+    def _groups(self, decaying: list[Group], stand_ins: dict[Tensor, Tensor]) -> list[Group]:
         """Groups for the stand-ins, with the settings of their weights."""
         groups = []
-        for group, decays in product(optimizer.param_groups, (False, True)):
+        for group, decays in product(decaying, (False, True)):
             params = (p for p in group["params"] if (p in self.follower.like_free) == decays)
             if own := [stand_ins[p] for p in params if p in stand_ins]:
                 groups.append({**group, "params": own})
-                if "weight_decay" in group and not decays:
+                if not decays:
                     groups[-1]["weight_decay"] = 0.0
         return groups
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._base.internals import inside_hooks
+from ..._base.internals import inside_hooks, takes_hooks
 from ..._base.precision import working
 from ..._base.warn import warn_the_user
 from ...constraints._layout import is_sharded, local
@@ -46,7 +46,7 @@ def require_suitable(optimizer: Any) -> None:
         raise TypeError(
             f"expected a torch optimizer, not a {name}: call stiefel.enforce(optimizer, model)"
         )
-    if inside_hooks(type(optimizer).step) is None:
+    if inside_hooks(type(optimizer).step) is None or not takes_hooks(optimizer):
         raise TypeError(
             f"{name} can't keep a constraint, since it doesn't run torch's step hooks. If it only "
             "passes the step on to another optimizer, enforce that one"

@@ -474,3 +474,25 @@ def test_our_optimizers_take_a_trainers_groups(device, kind):
         kind(groups(model), 0.05)
     with pytest.raises(ValueError, match="parameter 0 is no parameter of that Sequential"):
         kind(groups(model), 0.05, module=other)
+
+
+@pytest.mark.parametrize("name", ["LoRARite", "AdaBound"])
+def test_an_optimizer_that_relies_on_its_groups_trains(name):
+    model = torch.nn.Sequential(*(torch.nn.Linear(*n, bias=False) for n in ((6, 2), (2, 6))))
+    start = stiefel.constrain(model, "0.weight")[0].weight.detach().clone()
+    kind = getattr(pytest.importorskip("pytorch_optimizer"), name)
+    optimizer = enforce(kind(model.parameters(), lr=1e-2), model)
+    for _ in range(10):  # LoRARite skips the step of a large gradient
+        (1e-3 * model(torch.randn(8, 6)).sin().sum()).backward()
+        optimizer.step()
+    assert (model[0].weight - start).abs().max() > 1e-3
+    assert stiefel.residuals(model)["0.weight"] <= 1e-5
+
+
+def test_a_wrapper_without_torchs_hooks_is_refused():
+    model = network()
+    wrapper = pytest.importorskip("pytorch_optimizer").OrthoGrad(
+        torch.optim.Adam(model.parameters())
+    )
+    with pytest.raises(TypeError, match=r"OrthoGrad can't keep.*enforce that one"):
+        enforce(wrapper, model)
