@@ -22,7 +22,9 @@ from ._holders import Mark
 from ._layout import Constraint, is_sharded, stored
 from ._residuals import residual_limit, residual_of
 
-_LONGEST_WAIT = 64  # steps between two looks at a weight that stays on its manifold
+# Steps between two looks at a weight that stays on its manifold. Every wait is odd, so that the
+# looks don't keep pace with a loop that projects after each second step.
+_LONGEST_WAIT = 63
 _ENFORCE = (
     "call stiefel.enforce(optimizer, model) before training, or stiefel.project_(model) after "
     "each step"
@@ -196,7 +198,7 @@ class _Suspect:
         moved = self.residual != before
         # One that is drifting, or that has a gradient and has yet to move, is looked at again soon.
         if self.residual <= 1.2 * before and (moved or param.grad is None):
-            self.wait = self.left = min(2 * self.wait, _LONGEST_WAIT)
+            self.wait = self.left = min(2 * self.wait + 1, _LONGEST_WAIT)
         off = self.residual > residual_limit(param, self.mark.constraint, 2e-5, 1e-10)
         return fault if moved and off else None
 
