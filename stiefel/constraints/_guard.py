@@ -166,8 +166,9 @@ class _Suspect:
             return "gone" if self._is_due() else None
         if self.place is not None:
             param = params[self.place]
-            if param.requires_grad and _is_replaced(mark, param):
-                return "replaced"
+            if holder and param.requires_grad and _is_replaced(mark, param):
+                # Tying may have put another weight there that an optimizer does hold.
+                return None if _is_held(holder.parameters[mark.key]) else "replaced"
         elif not holder or (param := holder.parameters[mark.key]).grad is None or is_sharded(param):
             return None
         if not (param.requires_grad and self._is_due()):

@@ -155,6 +155,14 @@ def test_a_layer_that_comes_after_the_optimizer(make):
     train(model, waiting)
 
 
+def test_tying_a_weight_to_one_that_is_trained_is_no_fault():
+    model = stiefel.constrain(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), "*.weight")
+    optimizer = stiefel.enforce(torch.optim.SGD(model.parameters(), 0.1), model)
+    model[1].weight, start = model[0].weight, model[0].weight.detach().clone()
+    train(model, optimizer, steps=3)
+    assert not torch.equal(model[1].weight, start)
+
+
 def test_an_optimizer_that_was_built_on_the_meta_device():
     with torch.device("meta"):
         model = network()

@@ -49,7 +49,8 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
     enforcer = vars(inner).get("_stiefel_enforcer") or _Enforcer()
     enforcer.follower.search(inner, module)
     # Another optimizer may have the constrained weights, and this one the rest.
-    if not (constrained(module) and any(enforcer.follower.known.values())):
+    has_any = any(not c.geometry.unconstrained for _, _, c in constrained(module))
+    if not (has_any and any(enforcer.follower.known.values())):
         warnings.warn(
             f"this {type(inner).__name__} has no constrained parameter of that "
             f"{type(module).__name__}, so nothing will be kept orthogonal: call stiefel.constrain, "
