@@ -7,7 +7,7 @@ whose residual has changed since the last look, has been moved off it and not pu
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -56,11 +56,16 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 @never_compiled
-def guard_step(optimizer: Optimizer, kept: Mapping[Tensor, Constraint] | None = None) -> bool:
+def guard_step(
+    optimizer: Optimizer,
+    kept: Mapping[Tensor, Constraint] | None = None,
+    modules: Iterable[nn.Module] = (),
+) -> bool:
     """Look at the weights that are due, and say whether there are any to look at in later steps.
 
     Args:
         kept: for one of our optimizers, the constraint under which it steps each parameter.
+        modules: and the models that it was built from.
     """
     params = [p for group in optimizer.param_groups for p in group["params"]]
     guard = _guards.setdefault(optimizer, _Guard())
@@ -70,6 +75,10 @@ def guard_step(optimizer: Optimizer, kept: Mapping[Tensor, Constraint] | None = 
             guard.since = 0
         found = _suspects(params, kept, guard.since)
         guard.suspects = {key: guard.suspects.get(key) or _Suspect(*key) for key in found}
+        # Our own step doesn't pay for waiting on other models, such as an average of this one.
+        near = {_holders.mark_of(p) for module in modules for p in module.parameters()}
+        for suspect in guard.suspects.values():
+            suspect.patient = kept is None or suspect.mark in near
     faults: dict[str, list[_Suspect]] = {}
     for suspect in guard.suspects.values():
         late = suspect.place is None and suspect.mark.born > guard.since
@@ -137,21 +146,23 @@ class _Suspect:
         residual: at the last look, or None before the first.
         wait, left: the steps between two looks, and those until the next.
         chances: the steps left in which `missed` may find that no optimizer has it.
+        patient: whether only steps in which it has a gradient count against those.
     """
 
     def __init__(self, mark: Mark, place: int | None) -> None:
         self.mark, self.place = mark, place
         self.residual: float | None = None
         self.wait = self.left = 1
-        self.chances = 2
+        self.chances, self.patient = 2, True
 
     def missed(self) -> str | None:
         """Count a step of an optimizer that is older than the weight, and doesn't hold it."""
         if not self.chances:
             return None
-        self.chances -= 1
         holder = self.mark.holder()
         param = holder.parameters.get(self.mark.key) if holder else None
+        if param is None or param.grad is not None or not self.patient:
+            self.chances -= 1
         if self.chances or self.mark.told or param is None or param.grad is None:
             return None
         param = stored(param)
@@ -232,9 +243,12 @@ _MESSAGES = {
 def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: str) -> None:
     """Warn once of these weights, which have one fault."""
     places, names, guard = _holders.Places(), [], _guards[optimizer]
+    # An optimizer with no gradients at all may have been left behind by a reloaded model.
+    grads = (p.grad for group in optimizer.param_groups for p in group["params"])
+    left_behind = fault == "missed" and all(grad is None for grad in grads)
     for suspect in suspects:
         around = places.parameters_around(suspect.mark)
-        unsure = suspect.place is None and fault in ("gone", "missed") and guard.since
+        unsure = suspect.place is None and fault in ("gone", "missed") and not left_behind
         if unsure and guard.held.isdisjoint(map(id, around)):
             suspect.wait = suspect.left = sys.maxsize  # it belongs to another model
             continue

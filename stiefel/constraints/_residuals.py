@@ -43,9 +43,9 @@ def warn_if_saved_off(
         residual = residual_of(param, constraint)
         if not residual <= residual_limit(param, constraint, 1e-4, 1e-5):
             remedy = (
-                "train it with one of stiefel's optimizers or with stiefel.enforce, since "
-                "torch.optim's ignore the constraint, or call "
-                "stiefel.project_(model) after changing it"
+                "call stiefel.project_(model) after averaging or changing it, and train it with "
+                "one of stiefel's optimizers or with stiefel.enforce, since torch.optim's ignore "
+                "the constraint"
             )
             message = constraint.geometry.off_message(prefix + key, residual, remedy)
             warnings.warn(message, stacklevel=4)

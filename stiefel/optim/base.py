@@ -194,7 +194,9 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         for watch in self._watches:
             watch.check(self.param_groups)
         if self._guarded != (count := _holders.count()):
-            self._guarded = None if guard_step(self, kept_by(self.param_groups)) else count
+            modules = (watch.module for watch in self._watches)
+            has_suspects = guard_step(self, kept_by(self.param_groups), modules)
+            self._guarded = None if has_suspects else count
         for param, (name, support) in self._loaded_supports.items():
             _saving.require_support(name, support, self._support(param))
         params = params_of(self.param_groups)

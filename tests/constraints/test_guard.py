@@ -1,5 +1,6 @@
 """The guard: what it tells of, and what it leaves alone."""
 
+import copy
 import gc
 import io
 import warnings
@@ -153,6 +154,34 @@ def test_a_layer_that_comes_after_the_optimizer(make):
     waiting = stiefel.StiefelSGD(model[4], 0.1)  # which has yet to take a step
     train(model, optimizer, steps=3)
     train(model, waiting)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_late_layer_that_is_frozen_at_first(make):
+    model = network()
+    optimizer = make(model)
+    model.append(stiefel.nn.OrthogonalLinear(3, 2).requires_grad_(False))
+    train(model, optimizer, steps=5)
+    model.requires_grad_()
+    with told(r"3\.weight is not being trained"):
+        train(model, optimizer)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_model_that_was_reloaded_under_its_optimizer(make):
+    model = network()
+    train(model, optimizer := make(model))
+    optimizer.zero_grad()
+    with told(r"0\.weight is not being trained"):
+        train(copy.deepcopy(model), optimizer)
+
+
+def test_our_step_stops_asking_about_an_average():
+    model = network()
+    optimizer = stiefel.StiefelAdamW(model)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    train(model, optimizer, steps=3, after=lambda: average.update_parameters(model))
+    assert optimizer._guarded is not None
 
 
 def test_tying_a_weight_to_one_that_is_trained_is_no_fault():
