@@ -129,6 +129,7 @@ def impose(
     entries: Iterable[_Entry],
     notice: str | None = None,
     only: set[Tensor] | None = None,
+    strict: bool = False,
 ) -> bool:
     """Record all of the constraints and project their weights, or raise and change nothing.
 
@@ -136,6 +137,7 @@ def impose(
         notice: the warning if any weight is moved further than rounding, with fields for the
             `name`, `manifold` and `residual` of the furthest.
         only: the weights that the notice is for, if not all.
+        strict: give the notice for any projection, since small ones that are repeated add up.
 
     Returns:
         Whether the notice was given.
@@ -158,7 +160,7 @@ def impose(
         x = widen(constraint.load(param.detach()))
         values.append((param, constraint, _projection(x, name, constraint)))
         is_noticed = notice and (only is None or param in only)
-        if is_noticed and not constraint.geometry.holds(x, param.dtype).all():
+        if is_noticed and (strict or not constraint.geometry.holds(x, param.dtype).all()):
             far.append((residual, plain_name(name, module), constraint.geometry.name))
     if notice and far:
         residual, name, manifold = max(far)

@@ -49,6 +49,11 @@ def note_built(optimizer: Optimizer) -> None:
     _guards.setdefault(optimizer, _Guard())
 
 
+def look_afresh(optimizer: Optimizer) -> None:
+    """Have the next step find the optimizer's suspects anew, since its model has changed."""
+    _guards.setdefault(optimizer, _Guard()).seen = []
+
+
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     # Our own optimizers call `guard_step` themselves, where it breaks no compiled graph.
     if not hasattr(optimizer, "_guarded"):

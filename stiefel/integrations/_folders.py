@@ -41,6 +41,11 @@ def saved_in(folder: Path, model: nn.Module, adapter_name: str | None = None) ->
 
 def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None) -> None:
     """Set saved constraints, on a model that may have other wrappers, heads and adapters' names."""
+    set_constraints(model, {"format": FORMAT, "constraints": unset(model, specs, adapter_name)})
+
+
+def unset(model: nn.Module, specs: list[Any], adapter_name: str | None = None) -> dict[str, Any]:
+    """The saved entries of the weights that `model` leaves free, by their names in it."""
     params = {plain_name(n, model): p for n, p in stored_parameters(model).items()}
     own = {param for _, param, _ in constrained(model)}
     prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
@@ -63,8 +68,8 @@ def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None)
             "build it as it was, with the same adapter name, and merge rotations before saving"
         )
     if missing:
-        warnings.warn(f"the model lacks the constrained {', '.join(missing[:3])}", stacklevel=3)
-    set_constraints(model, {"format": FORMAT, "constraints": found})
+        warnings.warn(f"the model lacks the constrained {', '.join(missing[:3])}", stacklevel=4)
+    return found
 
 
 def _loaded_as(model: nn.Module, saved: str, all_saved: list[str], given: str | None) -> str:
@@ -78,7 +83,7 @@ def _loaded_as(model: nn.Module, saved: str, all_saved: list[str], given: str | 
     if given or saved not in adapters:
         raise ValueError(f"the model has no adapter {given or saved!r}: {remedy}")
     if saved == "default" and not set(adapters) <= set(all_saved):  # most are saved by that name
-        warnings.warn(f"the saved adapter is taken to be 'default': if not, {remedy}", stacklevel=4)
+        warnings.warn(f"the saved adapter is taken to be 'default': if not, {remedy}", stacklevel=5)
     return saved
 
 

@@ -143,5 +143,5 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
             if isinstance(average, nn.Module):
                 module = self._trainer.lightning_module
                 wanted = {plain_name(name, module): c for name, _, c in constrained(module)}
-                if impose(average, located(average, wanted), self._notice):
+                if impose(average, located(average, wanted), self._notice, strict=True):
                     self._notice = None

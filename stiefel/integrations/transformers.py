@@ -20,7 +20,7 @@ from ..constraints._constrain import PROJECTED, impose
 from ..constraints._json import entries_of, get_constraints
 from ..constraints._record import constrained, require_module
 from ..optim import enforce
-from ._folders import FILE, KEY, restore, saved_in, write_adapter
+from ._folders import FILE, KEY, restore, saved_in, unset, write_adapter
 
 try:
     import transformers
@@ -88,6 +88,8 @@ class StiefelCallback(transformers.TrainerCallback):
         folder = None if has_any else self._folder or _checkpoint(args, state, model)
         keep_constraints(model, folder)
         _warn_of_unrestored(model)
+        if has_any and (checkpoint := _checkpoint(args, state, model)):
+            _warn_of_dropped(unwrapped(model), checkpoint)
         if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
@@ -124,6 +126,15 @@ class StiefelCallback(transformers.TrainerCallback):
     def _give_back_clipping(self, args: Any) -> None:
         if self._max_norm:
             args.max_grad_norm, self._max_norm = self._max_norm, 0.0
+
+
+def _warn_of_dropped(model: nn.Module, checkpoint: Path) -> None:
+    """Warn if the checkpoint constrains weights that `model` leaves free."""
+    if lost := list(unset(model, saved_in(checkpoint, model))):
+        warn_the_user(
+            f"the checkpoint constrains {', '.join(lost[:3])}, which this model leaves free: "
+            f"to keep that, call keep_constraints(model, {str(checkpoint)!r}) first"
+        )
 
 
 def _warn_of_unrestored(model: nn.Module) -> None:

@@ -60,7 +60,7 @@ def step(optimizer: Any, given: Any) -> bool:
     if not all(group["capturable"] for group in groups):
         return False
     for watch in own["_watches"]:
-        watch.check()
+        watch.check(groups)
     if not _is_ready(id(optimizer), tuple(g is not None for g in grads)):
         return False
     settings = [{k: v for k, v in group.items() if k not in _NO_SETTINGS} for group in groups]

@@ -24,11 +24,20 @@ class ModuleWatch:
             for name, owner, key, param in members.places
             if id(shards.get(id(param), param)) in kept
         ]
+        self.constrained_places = [
+            (parameters, key)
+            for name, parameters, key, _ in self.places
+            if self.constraints.get(name, FREE) != FREE
+        ]
         self.patterned = [
             owner
             for _, owner, key, _ in members.places
             if key == "values" and hasattr(owner, "_stiefel_pattern")
         ]
+
+    def has_lost_a_weight(self) -> bool:
+        """Whether a constrained weight is no longer a parameter, as after pruning."""
+        return any(key not in parameters for parameters, key in self.constrained_places)
 
     def check(self, groups: list[Group]) -> None:
         """Raise if one of them has changed, unless the optimizer's groups have changed with it."""

@@ -110,6 +110,15 @@ def test_a_weight_that_was_replaced_under_its_optimizer(steps, enforced):
         train(model, optimizer)
 
 
+def test_pruning_in_the_middle_of_training_with_our_optimizer():
+    model = network()
+    optimizer = stiefel.StiefelAdamW(model)
+    train(model, optimizer, steps=5)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    with told(r"0\.weight is constrained and no longer a parameter"):
+        train(model, optimizer)
+
+
 @pytest.mark.parametrize(
     "wrap", [parametrizations.weight_norm, lambda m: prune.identity(m, "weight")]
 )

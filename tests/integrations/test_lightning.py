@@ -102,6 +102,12 @@ def test_a_checkpoint_restores_the_constraints_and_resumes_exactly(
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_small_projections_of_an_average_are_told_of(tmp_path):
+    model = constrained(make=lambda m: torch.optim.AdamW(m.parameters(), 2e-3))
+    with pytest.warns(UserWarning, match="average of net.0.weight has left Stiefel"):
+        fit(model, tmp_path, callbacks.WeightAveraging(), limit_val_batches=0)
+
+
 def test_clipping_counts_the_tangent_part(tmp_path):
     model = Model(make=lambda m: torch.optim.SGD([m.net[0].weight], 0.5))
     weight = stiefel.constrain(model.net[0], manifold=stiefel.Stiefel(metric="euclidean")).weight

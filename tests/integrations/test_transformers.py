@@ -52,6 +52,13 @@ def trainer(model, folder, callbacks=None, optimizer=None, **options):
     )
 
 
+def test_resuming_with_only_some_of_the_constraints_warns(tmp_path):
+    trainer(stiefel.constrain(gpt(), PATTERN), tmp_path, max_steps=3).train()
+    partly = stiefel.constrain(gpt(), "*.0.attn.c_proj.weight")
+    with pytest.warns(UserWarning, match=r"checkpoint constrains transformer\.h\.1\.attn"):
+        trainer(partly, tmp_path, max_steps=4).train(str(tmp_path / "checkpoint-3"))
+
+
 SETUPS = {
     "whole": lambda: stiefel.constrain(gpt(), PATTERN),
     "bfloat16": lambda: stiefel.constrain(gpt(torch.bfloat16), PATTERN),

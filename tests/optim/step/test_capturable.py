@@ -291,6 +291,20 @@ def test_the_step_compiles_with_no_graph_break(compiler, device, make):
     compare_compiled(make, given, "aot_eager", device)
 
 
+def test_an_optimizer_built_from_a_module_compiles_whole(compiler, device):
+    ends = []
+    for compiles in (False, True):
+        torch.manual_seed(0)
+        layer = stiefel.constrain(torch.nn.Linear(4, 6, device=device), "weight")
+        opt = stiefel.StiefelAdamW(layer, 1e-2, capturable=True)
+        step = torch.compile(opt.step, fullgraph=True, backend="eager") if compiles else opt.step
+        layer(torch.randn(3, 4, device=device)).sin().sum().backward()
+        step()
+        step()
+        ends.append(layer.state_dict())
+    torch.testing.assert_close(*ends)
+
+
 def test_inductor_matches_the_eager_step(compiler, device):
     compare_compiled(
         OPTIMIZERS["adam"], groups(device, [(200, 9)] * 2, Stiefel()), "inductor", device
