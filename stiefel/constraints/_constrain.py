@@ -1,7 +1,6 @@
 """Constraining a module's parameters, and putting them on their manifolds."""
 
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from .._base.internals import Convolution, has_values
 from .._base.names import matching, plain_name
 from .._base.precision import full_precision, widen
+from .._base.warn import warn_the_user
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
 from ._layout import Constraint, local, stored_parameters
@@ -69,10 +69,9 @@ def constrain(
         if groups > 1:
             constraint.check(params[key], key)
         if groups > 1 and blocks % groups and isinstance(constraint.geometry, OrthonormalGeometry):
-            warnings.warn(
+            warn_the_user(
                 f"{key} belongs to a convolution of {groups} groups, each with its own inputs, so "
-                f"one constraint over them leaves none orthogonal: pass blocks={groups}",
-                stacklevel=2,
+                f"one constraint over them leaves none orthogonal: pass blocks={groups}"
             )
     adapting = [params[key] for key, _, _ in wanted if _is_active_factor(key, params)]
     impose(module, wanted, _ADAPTED, only=set(adapting))
@@ -165,7 +164,7 @@ def impose(
     if notice and far:
         residual, name, manifold = max(far)
         name += f" (like {len(far) - 1} more)" if len(far) > 1 else ""
-        warnings.warn(notice.format(name=name, manifold=manifold, residual=residual), stacklevel=3)
+        warn_the_user(notice.format(name=name, manifold=manifold, residual=residual))
     with torch.no_grad():
         for param, constraint, value in values:
             constraint.store(param, value)
@@ -178,11 +177,10 @@ def _projection(x: Tensor, name: str, constraint: Constraint) -> Tensor:
     if not x.isfinite().all():
         raise ValueError(f"{name} has NaN or infinite entries: initialise it first")
     if degeneracy := constraint.geometry.degeneracy(x):
-        warnings.warn(
+        warn_the_user(
             f"{name} has {degeneracy}, so projecting it on {constraint.geometry.name} makes up "
             "new directions and changes the model. Initialise it first, or leave it free: a "
-            "weight that must start at zero, as LoRA's B does, can't be constrained",
-            stacklevel=4,
+            "weight that must start at zero, as LoRA's B does, can't be constrained"
         )
     with full_precision():
         return constraint.manifold.project(x)

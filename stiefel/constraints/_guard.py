@@ -7,6 +7,7 @@ whose residual has changed since the last look, has been moved off it and not pu
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -49,11 +50,6 @@ def note_built(optimizer: Optimizer) -> None:
     _guards.setdefault(optimizer, _Guard())
 
 
-def look_afresh(optimizer: Optimizer) -> None:
-    """Have the next step find the optimizer's suspects anew, since its model has changed."""
-    _guards.setdefault(optimizer, _Guard()).seen = []
-
-
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     # Our own optimizers call `guard_step` themselves, where it breaks no compiled graph.
     if not hasattr(optimizer, "_guarded"):
@@ -85,8 +81,10 @@ def guard_step(
         for suspect in guard.suspects.values():
             suspect.patient = kept is None or suspect.mark in near
     faults: dict[str, list[_Suspect]] = {}
+    # An optimizer with no gradients at all may have been left behind by a reloaded model.
+    idle = all(p.grad is None for p in params)
     for suspect in guard.suspects.values():
-        late = suspect.place is None and suspect.mark.born > guard.since
+        late = suspect.place is None and (idle or suspect.mark.born > guard.since)
         fault = suspect.missed() if late else None
         if kept is None or suspect.place is not None:
             fault = suspect.fault(params) or fault
@@ -126,8 +124,10 @@ def _suspects(
         holder.mark_weights()
     found: list[tuple[Mark, int | None]] = []
     for place, param in enumerate(params):
-        mark = _holders.mark_of(param)
-        if mark and (kept is None or kept[param] != mark.constraint or _is_replaced(mark, param)):
+        if (mark := _holders.mark_of(param)) is None:
+            continue
+        mark.trained = True
+        if kept is None or kept[param] != mark.constraint or _is_replaced(mark, param):
             found.append((mark, place))
     held = {mark for mark, _ in found}
     others = (mark for holder in holders for mark in holder.marks.values() if mark not in held)
@@ -189,7 +189,7 @@ class _Suspect:
             return None
         if not (param.requires_grad and self._is_due()):
             return None
-        return self._look(param, "moved" if holder else "orphaned")
+        return self._look(param, "moved" if holder else mark.unheld)
 
     def _is_due(self) -> bool:
         self.left = self.left - 1 or self.wait
@@ -232,7 +232,9 @@ _MESSAGES = {
     "orphaned": _OFF + "without its constraint, which was on a module that has been replaced, as "
     "torch.fx and resizing do: call stiefel.constrain on the new model, and {remedy}. To train it "
     "free, call stiefel.unconstrain before replacing the module",
-    "missed": "{names} is not being trained, since it is newer than this {optimizer} and no "
+    "unrestored": _OFF + "free, though it seems to have been saved constrained: call "
+    "keep_constraints(model, folder, adapter_name) with its adapter's folder",
+    "missed": "{names} is not being trained, since neither this {optimizer} nor any other "
     "optimizer holds it: build the optimizer afterwards, or call add_param_group",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as assign=True, to_empty and fully_shard do: build the optimizer afterwards",
@@ -248,12 +250,13 @@ _MESSAGES = {
 def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: str) -> None:
     """Warn once of these weights, which have one fault."""
     places, names, guard = _holders.Places(), [], _guards[optimizer]
-    # An optimizer with no gradients at all may have been left behind by a reloaded model.
-    grads = (p.grad for group in optimizer.param_groups for p in group["params"])
-    left_behind = fault == "missed" and all(grad is None for grad in grads)
+    shapes = Counter(p.shape for group in optimizer.param_groups for p in group["params"])
     for suspect in suspects:
-        around = places.parameters_around(suspect.mark)
-        unsure = suspect.place is None and fault in ("gone", "missed") and not left_behind
+        around = list(places.parameters_around(suspect.mark))
+        # An optimizer that a reloaded model has left behind holds weights of the same shapes.
+        is_alike = shapes <= Counter(p.shape for p in around)
+        is_reloaded = fault == "missed" and is_alike and not suspect.mark.trained
+        unsure = suspect.place is None and fault in ("gone", "missed") and not is_reloaded
         if unsure and guard.held.isdisjoint(map(id, around)):
             suspect.wait = suspect.left = sys.maxsize  # it belongs to another model
             continue

@@ -21,8 +21,14 @@ _MARK = "_stiefel_mark"
 
 
 def count() -> int:
-    """How often a record was written, copied or loaded. A change says to search again."""
+    """How often a record was written, copied or loaded, or a weight has left its module."""
     return _count
+
+
+def note_change() -> None:
+    """Have each optimizer's guard search again."""
+    global _count
+    _count += 1
 
 
 def alive() -> list["Holder"]:
@@ -37,15 +43,20 @@ class Mark:
 
     Attributes:
         label: words for the weight, where its name in a model can't be found.
+        unheld: the key of the guard's message for this weight, once no module constrains it.
         born: the `count` when its record was written.
         told: whether the guard has warned of it.
+        trained: whether any optimizer has taken a step with it.
         residual: that of an optimizer's first look, until any optimizer has had a second.
     """
 
-    def __init__(self, holder: "Holder", key: str) -> None:
-        self.holder: Callable[[], Holder | None] = weakref.ref(holder)
-        self.key, self.constraint, self.label = key, holder.record[key], holder.prefix + key
-        self.born, self.told = _count, False
+    def __init__(
+        self, holder: "Holder | None", key: str, constraint: Constraint, label: str
+    ) -> None:
+        self.holder: Callable[[], Holder | None] = weakref.ref(holder) if holder else lambda: None
+        self.key, self.constraint, self.label = key, constraint, label
+        self.unheld = "orphaned"
+        self.born, self.told, self.trained = _count, False, False
         self.residual: float | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -70,9 +81,15 @@ def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         mark, successor = mark_of(param), successors.get(key)
         if mark is None or successor is None or mark_of(successor) or not has_values(successor):
             continue
-        if holder := mark.holder():
-            vars(successor)[_MARK] = orphan = Mark(holder, mark.key)
-            orphan.holder = lambda: None
+        if mark.holder():
+            mark_free(successor, key, mark.constraint, "orphaned")
+
+
+def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> None:
+    """Have the guard watch a weight that seems to have lost its constraint."""
+    note_change()
+    vars(param)[_MARK] = mark = Mark(None, name.rpartition(".")[2], constraint, name)
+    mark.unheld = unheld
 
 
 def optimizers_hold(param: Tensor) -> bool:
@@ -98,10 +115,9 @@ class Holder:
     def __post_init__(self) -> None:
         from ._guard import start_guarding  # which reads the holders
 
-        global _count
-        _count += 1
+        note_change()
         _alive[_count] = self
-        self.marks = {key: Mark(self, key) for key in self.record}
+        self.marks = {key: Mark(self, key, c, self.prefix + key) for key, c in self.record.items()}
         for param in filter(torch.is_tensor, self.parameters.values()):
             vars(param).pop(_MARK, None)
         self.mark_weights()
@@ -142,10 +158,8 @@ class Places:
 
     def name(self, mark: Mark) -> str:
         prefix, model = self._find(mark)
-        name = f"{prefix}.{mark.key}".lstrip(".")
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            name = name.removeprefix("module.")
-        return mark.label if plain_name(name) == mark.key else plain_name(name)
+        name = plain_name(f"{prefix}.{mark.key}".lstrip("."), model)
+        return mark.label if name == mark.key else name
 
     def parameters_around(self, mark: Mark) -> Iterable[Tensor]:
         """Those of the model that the weight is in."""

@@ -5,7 +5,7 @@ The manifold is a class's name, and the options are its constructor's arguments.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import manifolds
 from .._base.names import plain_name
+from .._base.warn import warn_the_user
 from ..manifolds import GeneralizedStiefel, Manifold, SparseSupport
 from ._constrain import PROJECTED, impose, located
 from ._layout import Constraint
@@ -47,6 +48,16 @@ def set_constraints(module: _Module, spec: dict[str, Any]) -> _Module:
     wanted = {name: build(name, entry) for name, entry in entries_of(spec).items()}
     impose(module, located(module, wanted), PROJECTED)
     return module
+
+
+def warn_of_dropped(module: nn.Module, saved: Iterable[str], remedy: str) -> None:
+    """Warn of the weights that a checkpoint constrains, by name, and `module` leaves free."""
+    own = {plain_name(name, module) for name, _, _ in constrained(module)}
+    if lost := [name for name in saved if plain_name(name) not in own]:
+        warn_the_user(
+            f"the checkpoint constrains {', '.join(lost[:3])}, which this model leaves free: "
+            f"to keep that, call {remedy} first"
+        )
 
 
 def entries_of(spec: Any) -> dict[str, Any]:

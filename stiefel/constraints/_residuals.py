@@ -1,6 +1,5 @@
 """How far a stored weight is off its manifold, and the warning when it is saved so."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from .._base.internals import has_values, is_flattened
 from .._base.precision import full_precision, widen, working
+from .._base.warn import warn_the_user
 from ._layout import Constraint, is_sharded, refuse_flattened, stored
 
 
@@ -47,5 +47,4 @@ def warn_if_saved_off(
                 "one of stiefel's optimizers or with stiefel.enforce, since torch.optim's ignore "
                 "the constraint"
             )
-            message = constraint.geometry.off_message(prefix + key, residual, remedy)
-            warnings.warn(message, stacklevel=4)
+            warn_the_user(constraint.geometry.off_message(prefix + key, residual, remedy))

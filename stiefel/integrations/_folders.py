@@ -5,16 +5,20 @@ file beside it: what `get_constraints` gives, less other adapters, with its name
 """
 
 import json
-import warnings
+from contextlib import suppress
+from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from .._base.names import plain_name
+from .._base.warn import warn_the_user
+from ..constraints._holders import mark_free
 from ..constraints._json import FORMAT, entries_of, get_constraints, set_constraints
 from ..constraints._layout import stored_parameters
 from ..constraints._record import constrained
+from ..constraints._residuals import residual_of
 
 KEY = "stiefel_constraints"
 FILE = "stiefel_constraints.json"
@@ -41,11 +45,6 @@ def saved_in(folder: Path, model: nn.Module, adapter_name: str | None = None) ->
 
 def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None) -> None:
     """Set saved constraints, on a model that may have other wrappers, heads and adapters' names."""
-    set_constraints(model, {"format": FORMAT, "constraints": unset(model, specs, adapter_name)})
-
-
-def unset(model: nn.Module, specs: list[Any], adapter_name: str | None = None) -> dict[str, Any]:
-    """The saved entries of the weights that `model` leaves free, by their names in it."""
     params = {plain_name(n, model): p for n, p in stored_parameters(model).items()}
     own = {param for _, param, _ in constrained(model)}
     prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
@@ -68,8 +67,24 @@ def unset(model: nn.Module, specs: list[Any], adapter_name: str | None = None) -
             "build it as it was, with the same adapter name, and merge rotations before saving"
         )
     if missing:
-        warnings.warn(f"the model lacks the constrained {', '.join(missing[:3])}", stacklevel=4)
-    return found
+        warn_the_user(f"the model lacks the constrained {', '.join(missing[:3])}")
+    set_constraints(model, {"format": FORMAT, "constraints": found})
+
+
+def watch_free_adapters(model: nn.Module) -> None:
+    """Have the guard watch each free weight that meets the constraint of its twin in an adapter.
+
+    PEFT keeps no record of an adapter's folder, so only its values show that it was constrained.
+    """
+    params, own = stored_parameters(model), {p: (n, c) for n, p, c in constrained(model)}
+    for (name, constraint), (old, new) in product(own.values(), permutations(_adapters(model), 2)):
+        twin_name = _renamed(model, name, old, new) or name
+        twin = params.get(twin_name)
+        if twin is None or twin in own:
+            continue
+        with suppress(ValueError):  # its shape doesn't suit the constraint
+            if residual_of(twin, constraint) <= constraint.geometry.tolerance(twin.dtype):
+                mark_free(twin, twin_name, constraint, "unrestored")
 
 
 def _loaded_as(model: nn.Module, saved: str, all_saved: list[str], given: str | None) -> str:
@@ -83,7 +98,7 @@ def _loaded_as(model: nn.Module, saved: str, all_saved: list[str], given: str | 
     if given or saved not in adapters:
         raise ValueError(f"the model has no adapter {given or saved!r}: {remedy}")
     if saved == "default" and not set(adapters) <= set(all_saved):  # most are saved by that name
-        warnings.warn(f"the saved adapter is taken to be 'default': if not, {remedy}", stacklevel=5)
+        warn_the_user(f"the saved adapter is taken to be 'default': if not, {remedy}")
     return saved
 
 

@@ -1,21 +1,20 @@
 """Constraints under the `Trainer` of `lightning.pytorch` or `pytorch_lightning`."""
 
-import warnings
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from .._base.names import plain_name
-from ..constraints import residuals
+from ..constraints import _holders, residuals
 from ..constraints._clipping import keep_tangent_grads_
 from ..constraints._constrain import PROJECTED, impose, located
-from ..constraints._json import entries_of, get_constraints, set_constraints
+from ..constraints._json import entries_of, get_constraints, set_constraints, warn_of_dropped
 from ..constraints._record import constrained
 from ..optim import enforce
 from ..optim._groups import params_of
@@ -50,6 +49,7 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._trainer = trainer
         self._enforced: WeakSet[Optimizer] = WeakSet()
+        self._without: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
         self._notice: str | None = _AVERAGED  # until it has been given
         # An average must be projected before its own callback uses it.
         self._trainer.callbacks.sort(key=lambda callback: callback is not self)
@@ -108,14 +108,9 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
             return
         if not constrained(pl_module):
             set_constraints(pl_module, checkpoint[_KEY])
-        own = entries_of(get_constraints(pl_module))
-        lost = [name for name in entries_of(checkpoint[_KEY]) if plain_name(name) not in own]
-        if lost and trainer.state.fn == "fit":
-            warnings.warn(
-                f"the checkpoint constrains {', '.join(lost[:3])}, which this module leaves free: "
-                f"to keep that, call stiefel.set_constraints(module, checkpoint[{_KEY!r}]) first",
-                stacklevel=2,
-            )
+        if trainer.state.fn == "fit":
+            remedy = f"stiefel.set_constraints(module, checkpoint[{_KEY!r}])"
+            warn_of_dropped(pl_module, entries_of(checkpoint[_KEY]), remedy)
 
     def _step(self, strategy: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """The strategy's `optimizer_step`, for an optimizer that keeps the constraints."""
@@ -128,8 +123,12 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
         for optimizer in optimizers:
             if optimizer in self._enforced:
                 continue
-            weights = {param for _, param, _ in constrained(module)}
-            if not weights.isdisjoint(params_of(optimizer.param_groups)):
+            params = params_of(optimizer.param_groups)
+            now = [_holders.count(), *map(id, params)]
+            if self._without.get(optimizer) == now:  # it had none, and nothing has changed
+                continue
+            self._without[optimizer] = now
+            if not {param for _, param, _ in constrained(module)}.isdisjoint(params):
                 self._enforced.add(enforce(optimizer, module))
 
     def _log(self, pl_module: Any, name: str) -> None:

@@ -17,10 +17,10 @@ from .._base.warn import warn_the_user
 from ..constraints import residuals
 from ..constraints._clipping import clip_grad_norm_
 from ..constraints._constrain import PROJECTED, impose
-from ..constraints._json import entries_of, get_constraints
+from ..constraints._json import entries_of, get_constraints, warn_of_dropped
 from ..constraints._record import constrained, require_module
 from ..optim import enforce
-from ._folders import FILE, KEY, restore, saved_in, unset, write_adapter
+from ._folders import FILE, KEY, restore, saved_in, watch_free_adapters, write_adapter
 
 try:
     import transformers
@@ -38,6 +38,8 @@ def keep_constraints(
     model: _Module, folder: _Source = None, adapter_name: str | None = None
 ) -> _Module:
     """Restore the constraints that `model` was saved with, and have `save_pretrained` save them.
+
+    From then on, `load_adapter` restores those of an adapter in a local folder too.
 
     Args:
         model: a Transformers or PEFT model, perhaps compiled.
@@ -59,8 +61,11 @@ def keep_constraints(
         restore(inner, specs, adapter_name)
     elif not _is_kept(inner) and _is_whole(inner) and (spec := getattr(inner.config, KEY, None)):
         restore(inner, [spec])
+    watch_free_adapters(inner)
     if hasattr(type(inner), "save_pretrained"):
         vars(inner)["save_pretrained"] = partial(_save, inner)
+    if hasattr(type(inner), "load_adapter"):
+        vars(inner)["load_adapter"] = partial(_load_adapter, inner)
     return model
 
 
@@ -84,17 +89,18 @@ class StiefelCallback(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         self._give_back_clipping(args)  # after a step that raised
         model = found["model"]
-        has_any = bool(constrained(model))
-        folder = None if has_any else self._folder or _checkpoint(args, state, model)
+        folder = None if constrained(model) else self._folder or _checkpoint(args, state, model)
         keep_constraints(model, folder)
         _warn_of_unrestored(model)
-        if has_any and (checkpoint := _checkpoint(args, state, model)):
-            _warn_of_dropped(unwrapped(model), checkpoint)
         if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
                 "or for an adapter that was saved with constraints, StiefelCallback(folder)"
             )
+        # The trainer saves this dict in each checkpoint, and loads it wherever it resumes from.
+        saved = state.stateful_callbacks.get(KEY, ())
+        warn_of_dropped(model, saved, "keep_constraints(model, checkpoint_folder)")
+        state.stateful_callbacks[KEY] = list(entries_of(get_constraints(model)))
         impose(model, constrained(model), PROJECTED)
         enforce(found["optimizer"], model)
         # Loggers see only what earlier callbacks have added, and the trainer puts its own first.
@@ -126,15 +132,6 @@ class StiefelCallback(transformers.TrainerCallback):
     def _give_back_clipping(self, args: Any) -> None:
         if self._max_norm:
             args.max_grad_norm, self._max_norm = self._max_norm, 0.0
-
-
-def _warn_of_dropped(model: nn.Module, checkpoint: Path) -> None:
-    """Warn if the checkpoint constrains weights that `model` leaves free."""
-    if lost := list(unset(model, saved_in(checkpoint, model))):
-        warn_the_user(
-            f"the checkpoint constrains {', '.join(lost[:3])}, which this model leaves free: "
-            f"to keep that, call keep_constraints(model, {str(checkpoint)!r}) first"
-        )
 
 
 def _warn_of_unrestored(model: nn.Module) -> None:
@@ -183,6 +180,20 @@ def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
             write_adapter(model, adapter, Path(save_directory, subfolder))
     else:
         write_adapter(model, None, Path(save_directory))
+    return result
+
+
+def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`load_adapter`, which restores the constraints too. Pickled models name this function."""
+    load = type(model).load_adapter
+    result = load(model, *args, **kwargs)
+    options = inspect.signature(load).bind(model, *args, **kwargs).arguments
+    source = options.get("model_id") or options.get("peft_model_id") or ""
+    folder = Path(source, kwargs.get("subfolder") or "")
+    if source and (folder / FILE).is_file():
+        name = options.get("adapter_name") or "default"
+        restore(model, saved_in(folder, model, name), name)
+    watch_free_adapters(model)
     return result
 
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .._base.internals import own_parameters
+from ..constraints import _holders
 from ..constraints._groups import Members
 from ..constraints._layout import is_sharded, shards_by_copy
 from ..constraints._record import FREE, edit_count, parameters_of
@@ -24,26 +25,16 @@ class ModuleWatch:
             for name, owner, key, param in members.places
             if id(shards.get(id(param), param)) in kept
         ]
-        self.constrained_places = [
-            (parameters, key)
-            for name, parameters, key, _ in self.places
-            if self.constraints.get(name, FREE) != FREE
-        ]
         self.patterned = [
             owner
             for _, owner, key, _ in members.places
             if key == "values" and hasattr(owner, "_stiefel_pattern")
         ]
 
-    def has_lost_a_weight(self) -> bool:
-        """Whether a constrained weight is no longer a parameter, as after pruning."""
-        return any(key not in parameters for parameters, key in self.constrained_places)
-
     def check(self, groups: list[Group]) -> None:
         """Raise if one of them has changed, unless the optimizer's groups have changed with it."""
-        for _, parameters, key, known in self.places:
-            # Pruning and parametrizations move a parameter to another key, and it still trains.
-            if key in parameters and id(parameters[key]) != known:
+        for _, parameters, key, known in self.places:  # a scripted module's have no `get`
+            if id(parameters[key] if key in parameters else None) != known:  # noqa: SIM401
                 self._follow(groups)
                 break
         if self.edits == edit_count():
@@ -61,9 +52,12 @@ class ModuleWatch:
         held, shards = set(map(id, params_of(groups))), shards_by_copy()
         for i, (name, parameters, key, known) in enumerate(self.places):
             param = shards.get(id(parameters[key]), parameters[key]) if key in parameters else None
-            if key not in parameters or id(param) == known:
+            if id(param) == known:
                 continue
-            if id(param) not in held:
+            if key not in parameters:
+                # Pruning and parametrizations move it to another key. A free one still trains.
+                _holders.note_change()
+            elif id(param) not in held:
                 raise RuntimeError(
                     f"{name} was replaced after the optimizer was built, as assign=True, to_empty "
                     "and fully_shard do: build the optimizer, and its groups, afterwards"

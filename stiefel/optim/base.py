@@ -10,7 +10,7 @@ from .._base.internals import hooked_on_demand, never_compiled
 from .._base.precision import no_inference
 from ..constraints import _holders
 from ..constraints._groups import Members, revived
-from ..constraints._guard import guard_step, look_afresh, note_built
+from ..constraints._guard import guard_step, note_built
 from ..constraints._layout import Constraint
 from ..manifolds import Manifold
 from . import _compiling, _gradients, _saving
@@ -193,9 +193,6 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                 result = closure()
         for watch in self._watches:
             watch.check(self.param_groups)
-            if self._guarded is not None and watch.has_lost_a_weight():
-                self._guarded = None
-                look_afresh(self)
         if self._guarded != (count := _holders.count()):
             modules = (watch.module for watch in self._watches)
             has_suspects = guard_step(self, kept_by(self.param_groups), modules)

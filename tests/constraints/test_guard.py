@@ -157,7 +157,7 @@ def test_a_layer_that_comes_after_the_optimizer(make):
     model = network()
     optimizer = make(model)
     model.append(stiefel.nn.OrthogonalLinear(3, 2))
-    with told(r"3\.weight is not being trained, since it is newer"):
+    with told(r"3\.weight is not being trained, since neither"):
         train(model, optimizer)
     model.append(stiefel.nn.OrthogonalLinear(2, 2))
     waiting = stiefel.StiefelSGD(model[4], 0.1)  # which has yet to take a step
@@ -183,6 +183,24 @@ def test_a_model_that_was_reloaded_under_its_optimizer(make):
     optimizer.zero_grad()
     with told(r"0\.weight is not being trained"):
         train(copy.deepcopy(model), optimizer)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_reloaded_model_whose_old_weights_still_have_gradients(make):
+    model = network()
+    train(model, optimizer := make(model))
+    model = copy.deepcopy(model)
+    with told(r"0\.weight is not being trained"):
+        train(model, optimizer)
+
+
+def test_an_optimizer_that_was_stale_before_the_constraint():
+    gc.collect()  # the models of other tests
+    model = stiefel.unconstrain(network())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with told(r"0\.weight is not being trained"):
+        train(stiefel.constrain(model, "0.weight"), optimizer)
 
 
 def test_our_step_stops_asking_about_an_average():

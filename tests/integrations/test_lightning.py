@@ -193,7 +193,7 @@ def test_what_is_projected_or_left_free_is_said(tmp_path):
     with pytest.warns(UserWarning, match=r"net\.0\.weight is not on .* has been projected"):
         fit(model, tmp_path, spoil, max_epochs=1)
     assert orthogonality_error(model.net[0].weight) <= 1e-5
-    with pytest.warns(UserWarning, match=r"constrains net\.2\.weight, which this module leaves"):
+    with pytest.warns(UserWarning, match=r"constrains net\.2\.weight, which this model leaves"):
         fit(constrained(), tmp_path, checkpoint=tmp_path / "epoch=0.ckpt", max_epochs=1)
 
 

@@ -56,7 +56,29 @@ def test_resuming_with_only_some_of_the_constraints_warns(tmp_path):
     trainer(stiefel.constrain(gpt(), PATTERN), tmp_path, max_steps=3).train()
     partly = stiefel.constrain(gpt(), "*.0.attn.c_proj.weight")
     with pytest.warns(UserWarning, match=r"checkpoint constrains transformer\.h\.1\.attn"):
-        trainer(partly, tmp_path, max_steps=4).train(str(tmp_path / "checkpoint-3"))
+        trainer(partly, tmp_path / "elsewhere", max_steps=4).train(str(tmp_path / "checkpoint-3"))
+
+
+@pytest.mark.parametrize("by", ["PeftModel", "Transformers"])
+def test_a_second_adapter_is_restored_or_told_of(tmp_path, by):
+    keep_constraints(SETUPS["lora"]()).save_pretrained(tmp_path)
+
+    def loaded():
+        if by == "PeftModel":
+            return peft.PeftModel.from_pretrained(gpt(), tmp_path, "first")
+        (model := gpt()).load_adapter(str(tmp_path), "first")
+        return model
+
+    model = keep_constraints(loaded(), tmp_path)
+    model.load_adapter(str(tmp_path), "second")
+    assert constrained_names(model).count("c_attn.lora_A.second.weight") == 2
+
+    (model := loaded()).load_adapter(str(tmp_path), "second")
+    with warnings.catch_warnings(action="error"):  # its own folder may yet be given
+        keep_constraints(model, tmp_path, "first")
+    model.set_adapter("second")
+    with pytest.warns(UserWarning, match=r"lora_A\.second\.weight.*its adapter's folder"):
+        trainer(model, tmp_path / "run", max_steps=3).train()
 
 
 SETUPS = {

@@ -323,6 +323,15 @@ def check_the_guard():
     model.cpu()  # which swaps each sharded tensor, and so fails if a weak reference to it is left
 
 
+def check_an_optimizer_of_gathered_copies():
+    model = shard(network(0), reshard_after_forward=False)
+    with torch.no_grad():
+        model(batches()[1])
+    opt = torch.optim.AdamW(model.parameters(), 0.02)
+    with pytest.warns(UserWarning, match="is not being trained"):
+        train(model, opt, batches()[1])
+
+
 def check_replaced_shards():
     model = shard(network(0))
     opt = OPTIMIZERS["sgd"](model)
@@ -382,6 +391,7 @@ def on_two_ranks(root):
     check_calls_after_evaluating()
     check_half_precision_resume(root / "half")
     check_the_guard()
+    check_an_optimizer_of_gathered_copies()
     check_replaced_shards()
     check_fsdp1_is_refused()
     check_zero_redundancy()
