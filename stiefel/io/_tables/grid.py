@@ -83,8 +83,8 @@ def read_grid(text: Text, dialect: Dialect) -> Grid:
     values = _values(data(), outline, decimal)
     if count := _padded_notes(values):
         values = values[:-count]
-        place, note = cell(len(values), 0)
-        outline.notices.append(f"skipped {place.split(' (')[0]} ({quoted(note)}) below the data")
+        line, cells = next(islice(data(), len(values), None))
+        outline.note_skipped(line, cells[0], " below the data")
     _check_skipped(outline, values, count)
     _note_comments(text, head, outline, delimiter)
     index = outline.index if dialect.index is None else int(dialect.index)
@@ -112,11 +112,9 @@ def _values(data: Iterator[Row], outline: Outline, decimal: str) -> np.ndarray:
         values.extend(map(value, cells, repeat(decimal)))
         last = row
     if note:
-        outline.notices.append(
-            f"skipped line {note[0]} ({quoted(' '.join(note[1]))}) below the data"
-        )
+        outline.note_skipped(note[0], " ".join(note[1]), " below the data")
     if len(values) > width and _is_total(last[1], outline):
-        outline.notices.append(f"skipped line {last[0]} ({quoted(last[1][0])}), a summary row")
+        outline.note_skipped(last[0], last[1][0], ", a summary row")
         del values[-width:]
     return np.array(values).reshape(-1, width)
 
@@ -165,8 +163,7 @@ def _note_comments(text: Text, head: list[Row], outline: Outline, delimiter: str
         and any(map(is_number, cells[1:]))
     )
     if first := next(lines, None):
-        more = f" and {count} more" if (count := sum(1 for _ in lines)) else ""
-        outline.notices.append(f"skipped line {first[0]} ({quoted(first[1])}){more} as a comment")
+        outline.note_skipped(*first, " as a comment", sum(1 for _ in lines))
 
 
 def _is_total(cells: list[str], outline: Outline) -> bool:

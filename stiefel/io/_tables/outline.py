@@ -24,6 +24,10 @@ class Outline:
     skipped: list[Row] = field(default_factory=list)  # the rows above and below the table
     notices: list[str] = field(default_factory=list)
 
+    def note_skipped(self, line: int, text: str, why: str, others: int = 0) -> None:
+        more = f" and {others} more" if others else ""
+        self.notices.append(f"skipped line {line} ({quoted(text)}){more}{why}")
+
 
 def find_outline(rows: list[Row], header: bool | None, index: bool | None) -> Outline:
     data = body(rows)
@@ -56,9 +60,7 @@ def find_outline(rows: list[Row], header: bool | None, index: bool | None) -> Ou
     if skipped := [row for i, row in enumerate(rows[:first]) if i != chosen]:
         outline.skipped += skipped
         line, cells = skipped[0]
-        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
-        shown = quoted(" ".join(cells))
-        outline.notices.append(f"skipped line {line} ({shown}){more} above the data")
+        outline.note_skipped(line, " ".join(cells), " above the data", len(skipped) - 1)
     return outline
 
 
