@@ -69,7 +69,7 @@ def holds_run(folder: Path) -> bool:
     return marked and config.is_file() and b"format = " in config.read_bytes()
 
 
-def require_free(folder: Path, overwrite: bool = False) -> None:
+def require_free(folder: Path, overwrite: bool) -> None:
     """Raise unless a new run may write to `folder`."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file: give --out a folder")
@@ -204,7 +204,7 @@ def read_metrics(folder: Path) -> dict[str, list[float]]:
 class Metrics:
     """Appends to metrics.csv, from the `length` in bytes that it had at the last checkpoint."""
 
-    def __init__(self, folder: Path, length: int = 0) -> None:
+    def __init__(self, folder: Path, length: int) -> None:
         self._path = folder / "metrics.csv"
         self._length = min(length, self._path.stat().st_size)
         self._lines = [] if self._length else [",".join(COLUMNS)]

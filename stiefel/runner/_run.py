@@ -27,7 +27,7 @@ from ._seeds import derived, reseed
 from ._settings import brief
 
 # What may differ when a run resumes.
-ADJUSTABLE = {
+_ADJUSTABLE = {
     "checkpoint_seconds",
     "device",
     *(f"optimizer.{key}" for key in ("steps", "gtol", "max_time", "restarts")),
@@ -75,7 +75,7 @@ def run(experiment: Experiment, folder: Path, stop: Stop) -> dict[str, Any]:
             end = recorder.all_starts()
         if end.status == Status.MAX_TIME and (place.start, place.step) == first:
             _report.note("the set-up left no time for a step: raise optimizer.max_time")
-        return _save(experiment, folder, end, recorder)
+        return _save(experiment, folder, end, place)
     except Exception as error:
         with suppress(OSError):
             _folder.write_result(folder, failure(error))
@@ -87,7 +87,7 @@ def recall(experiment: Experiment, folder: Path) -> tuple[Checkpoint, dict[str, 
 
     Raises if `experiment` can't go on with it, and writes nothing.
     """
-    changed = changes(folder, experiment.config, ADJUSTABLE)
+    changed = changes(folder, experiment.config)
     result = _folder.read_result(folder)
     place = Checkpoint(experiment.problem._start, experiment.digests)
     if (folder / "checkpoint.pt").exists():
@@ -95,13 +95,13 @@ def recall(experiment: Experiment, folder: Path) -> tuple[Checkpoint, dict[str, 
     return place, result, changed
 
 
-def changes(folder: Path, config: Mapping[str, Any], adjustable: set[str]) -> bool:
-    """Whether `config` differs from the folder's. Raises if it does in a key not `adjustable`."""
+def changes(folder: Path, config: Mapping[str, Any]) -> bool:
+    """Whether `config` differs from the folder's. Raises if it does in a key that may not."""
     old = _config.flatten(_config.saved(folder))
     new = _config.flatten({"format": _config.FORMAT, **config})
     differing = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     for key in differing:
-        if key not in adjustable:
+        if key not in _ADJUSTABLE:
             was, now = (brief(side[key]) if key in side else "unset" for side in (old, new))
             raise ValueError(
                 f"{key} is {was} in {folder} and {now} now: go on with "
@@ -194,7 +194,7 @@ def _standing(end: End) -> tuple[float, str]:
     return math.nan if end.status == Status.NON_FINITE else end.iterate.cost, end.status
 
 
-def _save(experiment: Experiment, folder: Path, end: End, recorder: _Recorder) -> dict[str, Any]:
+def _save(experiment: Experiment, folder: Path, end: End, place: Checkpoint) -> dict[str, Any]:
     problem, now = experiment.problem, end.iterate
     x = tuple(part.detach() for part in now.x)
     answer = Answer(x[0] if len(x) == 1 else {f"x{k}": part for k, part in enumerate(x)})
@@ -219,8 +219,8 @@ def _save(experiment: Experiment, folder: Path, end: End, recorder: _Recorder) -
         "gap": None if problem.optimum is None else abs(objective - problem.optimum),
         "grad_norm": now.grad_norm,
         "residual": now.residual,
-        "steps": recorder.place.earlier_steps + recorder.place.step,
-        "seconds": recorder.place.seconds,
+        "steps": place.earlier_steps + place.step,
+        "seconds": place.seconds,
         "notices": experiment.notices,
         "tables": [f"{name}.csv" for name in answer.tables],
         "picture": answer.picture,

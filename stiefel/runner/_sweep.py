@@ -47,7 +47,7 @@ class Sweep:
     def run(self, folder: Path, stop: _run.Stop) -> dict[str, Any]:
         """Run in a claimed folder, going on with whatever it holds. Returns the result."""
         if _folder.holds_run(folder):
-            _run.changes(folder, self.config, _run.ADJUSTABLE)
+            _run.changes(folder, self.config)
             self._require_resumable(folder)
         _folder.begin(folder, _config.dumps(self.config), "sweep.csv")
         rows = []
