@@ -26,12 +26,10 @@ INVERSE_ROOT = [math.comb(2 * k, k) / (-4) ** k for k in range(32)]  # (1 + e)^(
 
 
 def skew(a: Tensor) -> Tensor:
-    """(A − Aᴴ)/2."""
     return (a - a.mH).mul_(0.5)
 
 
 def sym(a: Tensor) -> Tensor:
-    """(A + Aᴴ)/2."""
     return (a + a.mH).mul_(0.5)
 
 

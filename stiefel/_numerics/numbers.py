@@ -51,7 +51,6 @@ def ratio(a: Number, b: Number, otherwise: Number = 0.0) -> Number:
 
 
 def nonzero(a: Number, otherwise: Number = 1.0) -> Number:
-    """`a`, and `otherwise` where it is zero."""
     return where(a == 0, otherwise, a)
 
 
@@ -69,12 +68,10 @@ def read(values: Tensor) -> np.ndarray:
 
 
 def times(v: Tensor, t: Number) -> Tensor:
-    """tV."""
     return v * _beside(t, v)
 
 
 def over(v: Tensor, t: Number) -> Tensor:
-    """V/t."""
     return v / _beside(t, v)
 
 

@@ -40,7 +40,6 @@ class Products:
         return add_product(a, k.mH, k, h)
 
     def gram(self, x: Tensor) -> Tensor:
-        """XᴴX."""
         return x.mH @ x if self.few_calls else gram(x)
 
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:

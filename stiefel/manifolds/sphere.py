@@ -61,7 +61,6 @@ class SphereGeometry(Geometry):
         return torch.addcmul(v, x, self.dot(x, v), value=-1)
 
     def _retract(self, x: Tensor, v: Tensor) -> Tensor:
-        """(x + v)/‖x + v‖."""
         return self.normalize(x + v)
 
     @unless_overridden("tangent", "retract")

@@ -57,7 +57,6 @@ def without_idle(settings: Group) -> Group:
 
 
 def params_of(groups: list[Group]) -> list[Tensor]:
-    """The parameters of all the groups, in order."""
     return [p for group in groups for p in group["params"]]
 
 
