@@ -11,7 +11,7 @@ from .._numerics import linalg
 from .._numerics.linalg import INVERSE_ROOT, add_mix, add_product, is_wide, mix, overlap, sym
 from .._numerics.numbers import no, some
 from .._numerics.vectors import Linear, norm
-from ._geometry import Geometry, Linearization, unless_overridden
+from ._geometry import Geometry, Linearization, ambient_inner, unless_overridden
 
 _SHORT = 0.25  # the largest ‖E‖ for which `move` sums a series
 
@@ -20,6 +20,8 @@ class OrthonormalGeometry(Geometry):
     """What follows from XᴴBX = I in any metric. B = I unless `times` says otherwise."""
 
     fixed_norm = True
+    proper = False  # whether a point has determinant 1
+    lower: Callable[..., Tensor]
     _from_noise: Callable[..., Tensor]
 
     def times(self, v: Tensor) -> Tensor:
@@ -50,6 +52,9 @@ class OrthonormalGeometry(Geometry):
         """V − X·sym(XᴴBV)."""
         a = overlap(self.image(x), v)
         return add_mix(v, x, a + a.mH, -0.5)
+
+    def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return ambient_inner(u, self.lower(x, v))
 
     @unless_overridden("tangent")
     def cotangent(self, x: Tensor, g: Tensor) -> Tensor:
@@ -107,4 +112,4 @@ class OrthonormalGeometry(Geometry):
         return f"rank {rank} of {full}" if rank < full else None
 
     def two_sided(self, x: Tensor) -> bool:
-        return not x.is_complex() and x.shape[-2] == x.shape[-1]
+        return not (self.proper or self.of_spans or x.is_complex()) and x.shape[-2] == x.shape[-1]

@@ -49,7 +49,7 @@ class EuclideanGeometry(Geometry):
         return x
 
     def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
-        return points
+        return self.admit(points, "points", dtype)
 
     @unless_overridden("tangent")
     def bending(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:

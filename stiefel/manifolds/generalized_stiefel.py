@@ -13,7 +13,7 @@ from .._numerics import linalg
 from .._numerics.linalg import add_product, is_wide, on_tall, skew, sym
 from ._definite import Definite, validated
 from ._geodesics import Geodesics
-from ._geometry import ambient_inner, unless_overridden
+from ._geometry import unless_overridden
 from ._orthonormal import OrthonormalGeometry
 from .base import BuiltIn
 
@@ -111,9 +111,6 @@ class GeneralizedGeometry(OrthonormalGeometry):
         a = u.mH @ v
         k = add_product(v, x, a, -1) * b.root.square()
         return add_product(k, u, a - x.mH @ k)
-
-    def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return ambient_inner(u, self.lower(x, v))
 
     def admit(self, x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         repaired, residual = _WHITE.admit(self.whiten(x), proper=False)

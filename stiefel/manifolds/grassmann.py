@@ -1,14 +1,14 @@
 """Subspaces, each held as an orthonormal basis."""
 
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from .._numerics.linalg import add_mix, mix, overlap
 from .._numerics.vectors import Linear
-from ._geodesics import Geodesics, SubspaceGeodesics
+from ._geodesics import SubspaceGeodesics
 from ._geometry import unless_overridden
 from .stiefel import Stiefel, StiefelGeometry
 
@@ -17,10 +17,7 @@ class GrassmannGeometry(StiefelGeometry):
     """Stiefel's points and retractions, with only the horizontal vectors: XᴴV = 0."""
 
     of_spans, move_projects = True, False
-
-    @cached_property
-    def geodesics(self) -> Geodesics:
-        return SubspaceGeodesics(euclidean=True)
+    geodesics = SubspaceGeodesics(euclidean=True)
 
     def _tangent(self, x: Tensor, v: Tensor) -> Tensor:
         """V − XXᴴV."""
@@ -39,9 +36,6 @@ class GrassmannGeometry(StiefelGeometry):
     def bending(self, x: Tensor, g: Tensor, batched: bool = False) -> Linear:
         """−VXᴴG."""
         return partial(mix, small=-overlap(x, g))
-
-    def two_sided(self, x: Tensor) -> bool:
-        return False
 
 
 @dataclass(frozen=True, repr=False)

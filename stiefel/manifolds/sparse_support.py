@@ -116,9 +116,6 @@ class SupportGeometry(EuclideanGeometry):
             raise NotImplementedError("sparse tensors move in straight lines: use + and -")
         return self.project(x)
 
-    def admit_all(self, points: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.admit(points, "points", dtype)
-
     def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         if self.manifold.mask is not None:
             return ambient_inner(u, v)

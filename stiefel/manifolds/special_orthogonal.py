@@ -36,9 +36,6 @@ class RotationGeometry(StiefelGeometry):
         """max|XᵀX − I|, and at least 2 where det X is negative."""
         return torch.maximum(super()._residual(x), 1 - orientation(x))
 
-    def two_sided(self, x: Tensor) -> bool:
-        return False
-
 
 @dataclass(frozen=True, repr=False)
 class SpecialOrthogonal(Stiefel):

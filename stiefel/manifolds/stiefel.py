@@ -16,7 +16,7 @@ from .._numerics.linalg import add_mix, add_product, on_tall, overlap
 from .._numerics.numbers import Flags, Number, hypot, some
 from .._numerics.vectors import Seed, norm
 from ._geodesics import Geodesics
-from ._geometry import ambient_inner, unless_overridden
+from ._geometry import unless_overridden
 from ._orthonormal import OrthonormalGeometry
 from .base import BuiltIn
 
@@ -26,10 +26,9 @@ class StiefelGeometry(OrthonormalGeometry):
 
     Attributes:
         skew_gain: the metric's gradient of G is K + skew_gain·X·skew(XᴴG).
-        proper: whether a point has determinant 1.
     """
 
-    move_projects, proper = True, False
+    move_projects = True
     restored_options = ("retraction", "metric")
 
     def __init__(self, manifold: "Stiefel", overridden: frozenset[str] = frozenset()) -> None:
@@ -73,9 +72,6 @@ class StiefelGeometry(OrthonormalGeometry):
     def lower(self, x: Tensor, v: Tensor) -> Tensor:
         """The Euclidean gradient whose Riemannian gradient is the tangent vector `v`."""
         return add_mix(v, x, overlap(x, v), -0.5) if self.canonical else v
-
-    def _inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return ambient_inner(u, self.lower(x, v))
 
     def _transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """The vector at `y` that acts on tangent vectors there as `v` does in the metric at `x`.
