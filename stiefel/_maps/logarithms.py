@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.linalg import matrix_norm
 
 from .._numerics.linalg import expm, orientation, shift_, skew
 from .._numerics.roots import solve_linearized
@@ -85,7 +86,7 @@ def _by_completing(target: Tensor, euclidean: bool) -> Tensor:
         log = unitary_log(torch.cat([target @ _exp(a) if euclidean else target, rest], -1))
         top, b, c = log[:, :p, :p], log[:, p:, :p], log[:, p:, p:]
         lag = top / 2 - a if euclidean else 0 * top
-        done = _norm(c) + _norm(lag) <= _rounding(log)
+        done = matrix_norm(c) + matrix_norm(lag) <= _rounding(log)
         a = a + lag + _conjugated(lag, top / 2 if iteration else 0 * top) if euclidean else top
         found[rows[done]] = torch.cat([a, b], -2)[done]
         if done.all():
@@ -104,28 +105,24 @@ def _by_shooting(target: Tensor) -> Tensor:
     target, gap = target.clone(), partial(basis_gap, True)
     v, found = _by_completing(target, euclidean=False), torch.full_like(target, torch.nan)
     start = torch.eye(*target.shape[1:], dtype=target.dtype, device=target.device)
-    longest, rows = _norm(v) + 1e-9, torch.arange(len(target), device=target.device)
+    longest, rows = matrix_norm(v) + 1e-9, torch.arange(len(target), device=target.device)
     for _ in range(_EUCLIDEAN_ITERATIONS):
         known = start.expand_as(v), target[rows]
         miss = gap(v, *known)
-        done = _norm(miss) <= _rounding(v)
-        short = done & (_norm(v) <= longest[rows])
+        done = matrix_norm(miss) <= _rounding(v)
+        short = done & (matrix_norm(v) <= longest[rows])
         found[rows[short]] = v[short]
-        going = ~done & (_norm(v) < 2 * longest[rows])
+        going = ~done & (matrix_norm(v) < 2 * longest[rows])
         v, miss, *known, rows = (t[going] for t in (v, miss, *known, rows))  # type: ignore[assignment]
         if not len(rows):
             break
         step = solve_linearized(gap, True, False, miss, v, *known)
-        v = v - step / (2 * _norm(step)).clamp_min(1)[:, None, None]
+        v = v - step / (2 * matrix_norm(step)).clamp_min(1)[:, None, None]
     return found
 
 
-def _norm(a: Tensor) -> Tensor:
-    return torch.linalg.matrix_norm(a)
-
-
 def _rounding(a: Tensor) -> Tensor:
-    return 4 * torch.finfo(a.dtype).eps * a.shape[-2] * _norm(a).clamp_min(0.25)
+    return 4 * torch.finfo(a.dtype).eps * a.shape[-2] * matrix_norm(a).clamp_min(0.25)
 
 
 def _parts(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,7 +172,7 @@ def _sign(e: Tensor, block: Tensor) -> Tensor:
     eye = torch.eye(size, dtype=e.dtype, device=e.device)
     pairs = (torch.arange(size - 1, device=e.device) % 2 == 0).to(e.dtype).diag(-1)
     j = e + (1j * eye if e.is_complex() else pairs - pairs.mT) * block * (eps / 3)
-    j = j / torch.linalg.matrix_norm(j, keepdim=True).clamp_min(eps**2)
+    j = j / matrix_norm(j, keepdim=True).clamp_min(eps**2)
     for _ in range(_ITERATIONS):  # Newton–Schulz, which keeps J skew however small E's parts are
         defect = j.mH @ j - eye * block
         j = skew(j - j @ defect / 2)

@@ -62,9 +62,7 @@ class OrthogonalRNN(nn.Module):
                     add(f"bias_ih_{cell}", hidden_size)
                 add(f"threshold_{cell}", hidden_size, dtype=dtype and dtype.to_real())
         self.reset_parameters()
-        for cells in self._layers():
-            for cell in cells:
-                constrain(self, f"weight_hh_{cell}")
+        constrain(self, "weight_hh_*")
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

@@ -22,7 +22,8 @@ class Pattern:
     """
 
     def __init__(self, crow: Tensor, col: Tensor, shape: tuple[int, int]) -> None:
-        dtype = _index_dtype(*shape, len(col))
+        # int32 where it suffices: the kernels are faster with it, and MKL would convert to it.
+        dtype = torch.int32 if max(*shape, len(col)) < 2**31 - 1 else torch.int64
         self.crow = crow.to(dtype, copy=True, memory_format=torch.contiguous_format)
         self.col = col.to(dtype, copy=True, memory_format=torch.contiguous_format)
         self.shape = shape
@@ -71,11 +72,6 @@ class Pattern:
         return torch.sparse_csr_tensor(
             self.crow, self.col, values, self.shape, device=values.device, check_invariants=False
         )
-
-
-def _index_dtype(*sizes: int) -> torch.dtype:
-    """int32 where it suffices: the kernels are faster with it, and MKL would convert to it."""
-    return torch.int32 if max(sizes) < 2**31 - 1 else torch.int64
 
 
 def _pointers(rows: Tensor, count: int) -> Tensor:
