@@ -22,9 +22,8 @@ def read_npy(data: bytes) -> np.ndarray:
     stream = io.BytesIO(data)
     with reporting_damage("a .npy file"):
         old = npy.read_magic(stream) == (1, 0)
-        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-            stream
-        )
+        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(stream)
     if dtype.hasobject:
         raise ValueError(
             "holds pickled Python objects, which can run code: save a plain array of numbers, "

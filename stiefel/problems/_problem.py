@@ -129,13 +129,10 @@ class Problem:
 
     def _minimize(self, x: tuple[Tensor, ...], **options: Any) -> Result:
         own: dict[str, Any] = {"penalty": self.penalty, "gtol": self.gtol}
-        if (
-            options.get("method") not in (None, "proximal")
-            and self.penalty
-            and not self.penalty._typical
-        ):
+        method = options.get("method")
+        if method not in (None, "proximal") and self.penalty and not self.penalty._typical:
             own["penalty"] = None
-        if options.get("method") not in ("bb", "proximal") and own["penalty"] is None:
+        if method not in ("bb", "proximal") and own["penalty"] is None:
             own["precondition"] = self.precondition
         if isinstance(self.x0, tuple):
             return minimize(self._cost, x, self._manifolds, **{**own, **options})

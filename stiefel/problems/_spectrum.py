@@ -34,10 +34,8 @@ def factor(m: Array) -> Solve | None:
     try:
         if isinstance(m, np.ndarray):
             cholesky = scipy.linalg.cho_factor(m)
-            pivots, solve = (
-                abs(cholesky[0].diagonal()) ** 2,
-                partial(scipy.linalg.cho_solve, cholesky),
-            )
+            pivots = abs(cholesky[0].diagonal()) ** 2
+            solve = partial(scipy.linalg.cho_solve, cholesky)
         else:  # without row exchanges, LU is LDLᴴ, and D has the signs of the eigenvalues
             lu = splu(m.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
             if (lu.perm_r != lu.perm_c).any():

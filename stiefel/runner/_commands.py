@@ -61,9 +61,8 @@ def run(
             start, plans = sweep.run, sweep.plans
         else:
             plans = [_experiment.Plan.of(config)]
-            start = partial(
-                _run.run, stack.enter_context(plans[0].prepared(folder if going_on else None))
-            )
+            experiment = stack.enter_context(plans[0].prepared(folder if going_on else None))
+            start = partial(_run.run, experiment)
         if overwrite:
             _folder.require_spared(folder, [path for plan in plans for path in plan.files.values()])
         if out is None and not resume:

@@ -70,7 +70,7 @@ def summary(result: Mapping[str, Any], folder: Path) -> str:
     """A few lines on a run's result."""
     status = result["status"]
     rows = [
-        ("objective", f"{_value(result['objective'], 12)}"),
+        ("objective", _value(result["objective"], 12)),
         ("residual", _value(result["residual"], 2)),
         ("steps", f"{result['steps']:,} in {result['seconds']:.2f} s"),
     ]
