@@ -107,10 +107,16 @@ def is_text_table(path: str | os.PathLike[str], encoding: str | None = None) -> 
     """Whether a file is text in no matrix format, so that a `Dialect` applies to it."""
     with opened(path) as data:
         from_numpy = data.startswith((_numpy.ZIP_MAGIC, _numpy.NPY_MAGIC))
-        if from_numpy or _matlab.is_matlab(data, Path(path).suffix.lower()):
+        if from_numpy or _matlab.is_matlab(data, _suffix(path)):
             return False
         text = Text(data, encoding)
         return not (_market.banner(text) or _boeing.is_boeing(text))
+
+
+def _suffix(path: str | os.PathLike[str]) -> str:
+    """In lower case, and before that of any compression."""
+    name = Path(Path(path).name.lower())
+    return Path(name.stem).suffix if name.suffix in (".gz", ".bz2", ".xz") else name.suffix
 
 
 def _read(
@@ -159,8 +165,7 @@ def _matrix_or_text(
     notices: list[str],
 ) -> Stored | Text:
     """The matrix in a file that declares its format, or else the file's text."""
-    name = Path(Path(path).name.lower())
-    suffix = Path(name.stem).suffix if name.suffix in (".gz", ".bz2", ".xz") else name.suffix
+    suffix = _suffix(path)
     if data.startswith(_numpy.ZIP_MAGIC):
         return _numpy.read_npz(data, variable)
     if _matlab.is_matlab(data, suffix):

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stiefel.io import _limits, _source, read_graph, read_matrix, read_table
+from stiefel.io._read import is_text_table
 
 A = np.array([[0, 2.5, 0, -1], [0, 0, 0, 0], [3, 0, 0, 4]])
 SPARSE = scipy.sparse.csr_array(A)
@@ -263,3 +264,8 @@ def test_public_matrices_read_as_scipy_reads_them(data):
         found, expected = read_matrix(path), scipy.io.mmread(path)
         assert scipy.sparse.issparse(found) == scipy.sparse.issparse(expected), path
         assert np.array_equal(dense(found), dense(expected)), path
+
+
+def test_a_compressed_file_of_matlab_4_is_no_text_table(tmp_path):
+    (path := tmp_path / "b.MAT.gz").write_bytes(gzip.compress(DENSE_FILES["mat, version 4"]))
+    assert not is_text_table(path)
