@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.devices import is_recording
-from .._base.internals import has_values, never_compiled, watch_all_optimizers
+from .._base.internals import has_values, never_compiled, version, watch_all_optimizers
 from .._base.warn import warn_the_user
 from . import _holders
 from ._holders import Mark
@@ -34,6 +34,7 @@ _ALSO_ENFORCE = (
     "call stiefel.enforce(optimizer, model) with the model that holds it. If you have, something "
     "else wrote to the weight: call stiefel.project_(model) after that"
 )
+_STEPPED = "_stiefel_stepped"  # on a gradient: its version at the last step
 _FROM_MODULE = "give the optimizer the model itself, or its groups and module=model"
 
 _guards: weakref.WeakKeyDictionary[Optimizer, "_Guard"] = weakref.WeakKeyDictionary()
@@ -70,30 +71,31 @@ def guard_step(
     """
     params = [p for group in optimizer.param_groups for p in group["params"]]
     guard = _guards.setdefault(optimizer, _Guard())
-    if (seen := [_holders.count(), *map(id, params)]) != guard.seen:
-        guard.seen, guard.held = seen, set(seen[1:])
-        if any(p.is_meta for p in params):  # then it has missed whatever has values now
-            guard.since = 0
-        found = _suspects(params, kept, guard.since)
-        guard.suspects = {key: guard.suspects.get(key) or _Suspect(*key) for key in found}
-        # Our own step doesn't pay for waiting on other models, such as an average of this one.
-        near = {_holders.mark_of(p) for module in modules for p in module.parameters()}
-        for suspect in guard.suspects.values():
-            suspect.patient = kept is None or suspect.mark in near
+    guard.idle = _is_idle(params)
+    if (seen := [_holders.count(), guard.idle, *map(id, params)]) != guard.seen:
+        guard.seen, guard.held = seen, set(seen[2:])
+        guard.find_suspects(params, kept, modules)
+    enforcer = getattr(optimizer, "_stiefel_enforcer", None)
     faults: dict[str, list[_Suspect]] = {}
-    # An optimizer with no gradients at all may have been left behind by a reloaded model.
-    idle = all(p.grad is None for p in params)
     for suspect in guard.suspects.values():
-        late = suspect.place is None and (idle or suspect.mark.born > guard.since)
-        fault = suspect.missed() if late else None
+        fault = suspect.missed() if suspect.place is None and guard.may_miss(suspect.mark) else None
         if kept is None or suspect.place is not None:
-            fault = suspect.fault(params) or fault
+            fault = suspect.fault(params, enforcer) or fault
         if fault:
             faults.setdefault(fault, []).append(suspect)
     for fault, suspects in faults.items():
-        remedy = _ALSO_ENFORCE if hasattr(optimizer, "_stiefel_enforcer") else _ENFORCE
+        remedy = _ALSO_ENFORCE if enforcer else _ENFORCE
         _tell(optimizer, fault, suspects, remedy if kept is None else _FROM_MODULE)
     return any(s.place is not None or s.chances for s in guard.suspects.values())
+
+
+def _is_idle(params: list[Tensor]) -> bool:
+    """Whether no gradient has come since the last step, going by the first that there is."""
+    grad = next((p.grad for p in params if p.grad is not None), None)
+    if grad is None or grad.is_inference():
+        return grad is None
+    before, vars(grad)[_STEPPED] = vars(grad).get(_STEPPED), version(grad)
+    return before == version(grad)
 
 
 class _Guard:
@@ -103,6 +105,8 @@ class _Guard:
         seen: what the suspects were found from.
         held: the ids of the optimizer's parameters.
         since: the count of records when it was built, or for one of torch's at its first step.
+        idle: whether it has no new gradients, as when a reloaded model has left it behind.
+        frozen: the weights that needed no gradient when it first saw them.
     """
 
     def __init__(self) -> None:
@@ -110,28 +114,53 @@ class _Guard:
         self.seen: list[int] = []
         self.held: set[int] = set()
         self.suspects: dict[tuple[Mark, int | None], _Suspect] = {}
+        self.idle = False
+        self.frozen: weakref.WeakSet[Mark] = weakref.WeakSet()
 
+    def may_miss(self, mark: Mark) -> bool:
+        """Whether a weight that the optimizer lacks may not have been left out on purpose."""
+        return self.idle or mark.born > self.since or mark in self.frozen
 
-def _suspects(
-    params: list[Tensor], kept: Mapping[Tensor, Constraint] | None, since: int
-) -> list[tuple[Mark, int | None]]:
-    """The weights that an optimizer may move without keeping them, with their places in `params`.
+    def find_suspects(
+        self,
+        params: list[Tensor],
+        kept: Mapping[Tensor, Constraint] | None,
+        modules: Iterable[nn.Module],
+    ) -> None:
+        """List the weights that the optimizer may move without keeping them, or may have missed.
 
-    A look at a sharded weight gathers it, so those come in the order of `params` on every rank.
-    """
-    holders = _holders.alive()
-    for holder in holders:
-        holder.mark_weights()
-    found: list[tuple[Mark, int | None]] = []
-    for place, param in enumerate(params):
-        if (mark := _holders.mark_of(param)) is None:
-            continue
-        mark.trained = True
-        if kept is None or kept[param] != mark.constraint or _is_replaced(mark, param):
-            found.append((mark, place))
-    held = {mark for mark, _ in found}
-    others = (mark for holder in holders for mark in holder.marks.values() if mark not in held)
-    return found + [(mark, None) for mark in others if kept is None or mark.born > since]
+        A look at a sharded weight gathers it, so those come in the order of `params` on every rank.
+        """
+        if any(p.is_meta for p in params):  # then it has missed whatever has values now
+            self.since = 0
+        holders = _holders.alive()
+        for holder in holders:
+            holder.mark_weights()
+        found: list[tuple[Mark, int | None]] = []
+        held = set()
+        for place, param in enumerate(params):
+            if (mark := _holders.mark_of(param)) is None:
+                continue
+            mark.trained = True
+            held.add(mark)
+            if kept is None or kept[param] != mark.constraint or _is_replaced(mark, param):
+                found.append((mark, place))
+        for holder in holders:
+            for key, mark in holder.marks.items():
+                if mark in held:
+                    continue
+                if not getattr(holder.parameters.get(key), "requires_grad", True):
+                    self.frozen.add(mark)
+                if kept is None or self.may_miss(mark):
+                    found.append((mark, None))
+        self.suspects = {key: self.suspects.get(key) or _Suspect(*key) for key in found}
+        # Our own step doesn't pay for waiting on other models, such as an average of this one.
+        near = {_holders.mark_of(p) for module in modules for p in module.parameters()}
+        for suspect in self.suspects.values():
+            patient = kept is None or suspect.mark in near
+            if patient and not suspect.patient:  # it has been attached since
+                suspect.chances = 2
+            suspect.patient = patient
 
 
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
@@ -173,7 +202,7 @@ class _Suspect:
         param = stored(param)
         return None if _is_held(param) or _holders.optimizers_hold(param) else "missed"
 
-    def fault(self, params: list[Tensor]) -> str | None:
+    def fault(self, params: list[Tensor], enforcer: Any) -> str | None:
         """Count a step. Returns the key in `_MESSAGES` of what has gone wrong, if anything has."""
         mark, holder = self.mark, self.mark.holder()
         if mark.told:
@@ -185,6 +214,8 @@ class _Suspect:
             if holder and param.requires_grad and _is_replaced(mark, param):
                 # Tying may have put another weight there that an optimizer does hold.
                 return None if _is_held(holder.parameters[mark.key]) else "replaced"
+            if holder and enforcer and enforcer.keeps(param):  # and checks it at every step
+                return None
         elif not holder or (param := holder.parameters[mark.key]).grad is None or is_sharded(param):
             return None
         if not (param.requires_grad and self._is_due()):
@@ -255,7 +286,7 @@ def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: st
         around = list(places.parameters_around(suspect.mark))
         # An optimizer that a reloaded model has left behind holds weights of the same shapes.
         is_alike = shapes <= Counter(p.shape for p in around)
-        is_reloaded = fault == "missed" and is_alike and not suspect.mark.trained
+        is_reloaded = fault == "missed" and guard.idle and is_alike and not suspect.mark.trained
         unsure = suspect.place is None and fault in ("gone", "missed") and not is_reloaded
         if unsure and guard.held.isdisjoint(map(id, around)):
             suspect.wait = suspect.left = sys.maxsize  # it belongs to another model

@@ -73,10 +73,13 @@ def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
 
     Resizing a model's head does that, and the new weight would train free.
     """
-    old = own_modules(parent).get(name)
-    if old is None or new is None or torch.compiler.is_compiling():
+    if new is None or torch.compiler.is_compiling():
         return
     successors = dict(new.named_parameters())
+    if any((mark := mark_of(p)) and not mark.trained for p in successors.values()):
+        note_change()  # it may be joining a model that is being trained
+    if (old := own_modules(parent).get(name)) is None:
+        return
     for key, param in old.named_parameters():
         mark, successor = mark_of(param), successors.get(key)
         if mark is None or successor is None or mark_of(successor) or not has_values(successor):

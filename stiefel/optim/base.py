@@ -193,10 +193,6 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
                 result = closure()
         for watch in self._watches:
             watch.check(self.param_groups)
-        if self._guarded != (count := _holders.count()):
-            modules = (watch.module for watch in self._watches)
-            has_suspects = guard_step(self, kept_by(self.param_groups), modules)
-            self._guarded = None if has_suspects else count
         for param, (name, support) in self._loaded_supports.items():
             _saving.require_support(name, support, self._support(param))
         params = params_of(self.param_groups)
@@ -207,6 +203,10 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             found = _gradients.given(grads, params)
         else:
             found = [p.grad for p in params]
+        if self._guarded != (count := _holders.count()) or all(g is None for g in found):
+            modules = (watch.module for watch in self._watches)
+            has_suspects = guard_step(self, kept_by(self.param_groups), modules)
+            self._guarded = None if has_suspects else count
 
         self._stepper.step(self.param_groups, found, self.state)
         self._loaded_supports = {}

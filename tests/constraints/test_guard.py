@@ -203,6 +203,45 @@ def test_an_optimizer_that_was_stale_before_the_constraint():
         train(stiefel.constrain(model, "0.weight"), optimizer)
 
 
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_an_optimizer_that_was_pickled_apart_from_its_model(make):
+    model = network()
+    model, optimizer = map(copy.deepcopy, (model, make(model)))
+    with told("is not being trained"):
+        train(model, optimizer)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_layer_that_waits_before_it_is_attached(make):
+    model = network()
+    optimizer, layer = make(model), stiefel.nn.OrthogonalLinear(3, 3)
+    train(model, optimizer, steps=5)
+    with told(r"3\.weight is not being trained"):
+        train(model.append(layer), optimizer)
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_weight_that_was_left_out_while_it_was_frozen(ours):
+    model = stiefel.constrain(network(), "2.weight")
+    model[0].requires_grad_(False)
+    params = list(model[2].parameters())
+    optimizer = stiefel.StiefelAdamW(params, module=model) if ours else torch.optim.SGD(params)
+    train(model, stiefel.enforce(optimizer, model), steps=5)
+    with told(r"^0\.weight is not being trained"):
+        train(model.requires_grad_(True), optimizer)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_teacher_that_gets_gradients_and_a_round_trip_in_half_precision_are_no_faults(make):
+    model = network()
+    optimizer, teacher = make(model), copy.deepcopy(model)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(10):
+            teacher(torch.ones(4)).sum().backward()
+            train(model.half().float(), optimizer, steps=1)
+    assert stiefel.residuals(model)["0.weight"] <= 1e-5
+
+
 def test_our_step_stops_asking_about_an_average():
     model = network()
     optimizer = stiefel.StiefelAdamW(model)

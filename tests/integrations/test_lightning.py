@@ -187,6 +187,16 @@ def test_rebuilt_optimizers_keep_the_constraints(tmp_path, cls):
     assert_trained_on_the_manifold(model)
 
 
+def test_fabric_is_enforced_after_its_setup():
+    layer = stiefel.nn.OrthogonalLinear(4, 4)
+    start, fabric = layer.weight.detach().clone(), lightning.Fabric(accelerator="cpu")
+    model, optimizer = fabric.setup(layer, torch.optim.AdamW(layer.parameters(), 0.1))
+    assert stiefel.enforce(optimizer, model) is optimizer
+    fabric.backward(model(torch.randn(8, 4)).sin().sum())
+    optimizer.step()
+    assert orthogonality_error(layer.weight) <= 1e-5 < (layer.weight - start).norm()
+
+
 def test_what_is_projected_or_left_free_is_said(tmp_path):
     model = stiefel.constrain(Model(), "net.*.weight")
     spoil = callbacks.LambdaCallback(on_train_end=lambda _, m: m.net[0].weight.data.mul_(2))

@@ -77,6 +77,9 @@ class _Enforcer:
     def __init__(self) -> None:
         self.follower, self.lending = Follower(), False
 
+    def keeps(self, param: Tensor) -> bool:
+        return param in self.follower.constrained
+
     @never_compiled
     def step(self, optimizer: Optimizer, plain: Step, args: Any, kwargs: dict[str, Any]) -> Any:
         """The optimizer's `plain` step on the stand-ins, and then ours on the weights."""

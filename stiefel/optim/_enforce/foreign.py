@@ -16,7 +16,7 @@ from ...constraints._layout import is_sharded, local
 MASTER = "stiefel_master"
 _EXACT = "stiefel_exact_v1"
 
-_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "FabricOptimizer"}
+_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 # By the name of a class or of one of its parents.
 _UNSUITABLE = {
     r"LBFGS": "evaluates the loss along lines that leave the manifold. Use stiefel.minimize",
