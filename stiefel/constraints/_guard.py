@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -60,18 +61,20 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @never_compiled
 def guard_step(
     optimizer: Optimizer,
+    idle: bool | None = None,
     kept: Mapping[Tensor, Constraint] | None = None,
     modules: Iterable[nn.Module] = (),
 ) -> bool:
     """Look at the weights that are due, and say whether there are any to look at in later steps.
 
     Args:
+        idle: what `is_idle` says of this step's gradients, if they may not be in `.grad`.
         kept: for one of our optimizers, the constraint under which it steps each parameter.
         modules: and the models that it was built from.
     """
     params = [p for group in optimizer.param_groups for p in group["params"]]
     guard = _guards.setdefault(optimizer, _Guard())
-    guard.idle = _is_idle(params)
+    guard.idle = is_idle(p.grad for p in params) if idle is None else idle
     if (seen := [_holders.count(), guard.idle, *map(id, params)]) != guard.seen:
         guard.seen, guard.held = seen, set(seen[2:])
         guard.find_suspects(params, kept, modules)
@@ -89,9 +92,9 @@ def guard_step(
     return any(s.place is not None or s.chances for s in guard.suspects.values())
 
 
-def _is_idle(params: list[Tensor]) -> bool:
+def is_idle(grads: Iterable[Tensor | None]) -> bool:
     """Whether no gradient has come since the last step, going by the first that there is."""
-    grad = next((p.grad for p in params if p.grad is not None), None)
+    grad = next((grad for grad in grads if grad is not None), None)
     if grad is None or grad.is_inference():
         return grad is None
     before, vars(grad)[_STEPPED] = vars(grad).get(_STEPPED), version(grad)
@@ -156,11 +159,18 @@ class _Guard:
         self.suspects = {key: self.suspects.get(key) or _Suspect(*key) for key in found}
         # Our own step doesn't pay for waiting on other models, such as an average of this one.
         near = {_holders.mark_of(p) for module in modules for p in module.parameters()}
+        views = {_address(p) for p in params if type(p) is Tensor} - {0}
         for suspect in self.suspects.values():
             patient = kept is None or suspect.mark in near
-            if patient and not suspect.patient:  # it has been attached since
+            if self.idle or (patient and not suspect.patient):  # left behind, or attached since
                 suspect.chances = 2
             suspect.patient = patient
+            weight = suspect.mark.weight() if views else None
+            suspect.shared = type(weight) is nn.Parameter and _address(weight) in views
+
+
+def _address(t: Tensor) -> int:
+    return t.data_ptr() if t.layout == torch.strided and has_values(t) else 0
 
 
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
@@ -181,6 +191,7 @@ class _Suspect:
         wait, left: the steps between two looks, and those until the next.
         chances: the steps left in which `missed` may find that no optimizer has it.
         patient: whether only steps in which it has a gradient count against those.
+        shared: whether the optimizer holds a detached tensor with the weight's memory.
     """
 
     def __init__(self, mark: Mark, place: int | None) -> None:
@@ -188,13 +199,13 @@ class _Suspect:
         self.residual: float | None = None
         self.wait = self.left = 1
         self.chances, self.patient = 2, True
+        self.shared = self.has_had_grad = False
 
     def missed(self) -> str | None:
         """Count a step of an optimizer that is older than the weight, and doesn't hold it."""
         if not self.chances:
             return None
-        holder = self.mark.holder()
-        param = holder.parameters.get(self.mark.key) if holder else None
+        param = self.mark.weight()
         if param is None or param.grad is not None or not self.patient:
             self.chances -= 1
         if self.chances or self.mark.told or param is None or param.grad is None:
@@ -216,8 +227,12 @@ class _Suspect:
                 return None if _is_held(holder.parameters[mark.key]) else "replaced"
             if holder and enforcer and enforcer.keeps(param):  # and checks it at every step
                 return None
-        elif not holder or (param := holder.parameters[mark.key]).grad is None or is_sharded(param):
-            return None
+        else:
+            param = mark.weight()
+            if param is None or is_sharded(param) or (param.grad is None and not self.shared):
+                return None
+        if param.grad is not None and not self.has_had_grad:  # it was only idle until now
+            self.has_had_grad, self.wait, self.left = True, 1, 1
         if not (param.requires_grad and self._is_due()):
             return None
         return self._look(param, "moved" if holder else mark.unheld)
@@ -245,7 +260,7 @@ class _Suspect:
             return None
         moved = self.residual != before
         # One that is drifting, or that has a gradient and has yet to move, is looked at again soon.
-        if self.residual <= 1.2 * before and (moved or param.grad is None):
+        if self.residual <= 1.2 * before and (moved or (param.grad is None and not self.shared)):
             self.wait = self.left = min(2 * self.wait + 1, _LONGEST_WAIT)
         off = self.residual > residual_limit(param, self.mark.constraint, 2e-5, 1e-10)
         return fault if moved and off else None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._base.internals import has_values, own_modules, own_parameters
 from .._base.names import plain_name
-from ._layout import Constraint, stored
+from ._layout import Constraint, is_sharded, stored
 from ._residuals import warn_if_saved_off
 
 _alive: weakref.WeakValueDictionary[int, "Holder"] = weakref.WeakValueDictionary()
@@ -59,6 +59,11 @@ class Mark:
         self.born, self.told, self.trained = _count, False, False
         self.residual: float | None = None
 
+    def weight(self) -> Any:
+        """What its module has in the weight's place now, or None."""
+        holder = self.holder()
+        return holder.parameters.get(self.key) if holder else None
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return OrderedDict, ()  # a saved weight loads anywhere, also with weights_only=True
 
@@ -84,8 +89,16 @@ def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         mark, successor = mark_of(param), successors.get(key)
         if mark is None or successor is None or mark_of(successor) or not has_values(successor):
             continue
-        if mark.holder():
+        if mark.holder() and _continues(successor, param):
             mark_free(successor, key, mark.constraint, "orphaned")
+
+
+def _continues(new: Tensor, old: Tensor) -> bool:
+    """Whether `new` has the shape of `old`, or begins with its values. A fresh head has neither."""
+    if new.shape == old.shape or is_sharded(old) or not has_values(old):
+        return new.shape == old.shape
+    both = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=False))
+    return new.ndim == old.ndim and torch.equal(new[both], old[both].to(new))
 
 
 def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> None:

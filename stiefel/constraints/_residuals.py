@@ -45,6 +45,6 @@ def warn_if_saved_off(
             remedy = (
                 "call stiefel.project_(model) after averaging or changing it, and train it with "
                 "one of stiefel's optimizers or with stiefel.enforce, since torch.optim's ignore "
-                "the constraint"
+                "the constraint. To leave it free, as a teacher may be, call stiefel.unconstrain"
             )
             warn_the_user(constraint.geometry.off_message(prefix + key, residual, remedy))

@@ -10,7 +10,7 @@ from .._base.internals import hooked_on_demand, never_compiled
 from .._base.precision import no_inference
 from ..constraints import _holders
 from ..constraints._groups import Members, revived
-from ..constraints._guard import guard_step, note_built
+from ..constraints._guard import guard_step, is_idle, note_built
 from ..constraints._layout import Constraint
 from ..manifolds import Manifold
 from . import _compiling, _gradients, _saving
@@ -43,6 +43,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
     _module: nn.Module | None = None  # holds the constraints of groups that name no manifold
     _registered = False  # with the compiler, which a capturable group brings about
     _guarded: int | None = None  # the count of records at which the guard last found nothing to do
+    _was_idle = False  # at that time
     profile_hook_step = staticmethod(hooked_on_demand)
 
     def __init__(
@@ -203,10 +204,11 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             found = _gradients.given(grads, params)
         else:
             found = [p.grad for p in params]
-        if self._guarded != (count := _holders.count()) or all(g is None for g in found):
+        idle = is_idle(found)
+        if self._guarded != (count := _holders.count()) or idle != self._was_idle:
             modules = (watch.module for watch in self._watches)
-            has_suspects = guard_step(self, kept_by(self.param_groups), modules)
-            self._guarded = None if has_suspects else count
+            has_suspects = guard_step(self, idle, kept_by(self.param_groups), modules)
+            self._guarded, self._was_idle = None if has_suspects else count, idle
 
         self._stepper.step(self.param_groups, found, self.state)
         self._loaded_supports = {}

@@ -144,7 +144,7 @@ def test_a_weight_that_has_outlived_its_module(ours):
 @pytest.mark.parametrize("make", OPTIMIZERS)
 def test_a_constrained_layer_that_is_replaced_by_a_plain_one(make):
     model = stiefel.constrain(network(), "2.weight")
-    model[2] = nn.Linear(6, 5)
+    model[2] = nn.Linear(6, 3)
     with told(r"2\.weight is not on Stiefel .* module that has been replaced"):
         train(model, make(model))
     model = stiefel.constrain(network(), "2.weight")
@@ -240,6 +240,46 @@ def test_a_teacher_that_gets_gradients_and_a_round_trip_in_half_precision_are_no
             teacher(torch.ones(4)).sum().backward()
             train(model.half().float(), optimizer, steps=1)
     assert stiefel.residuals(model)["0.weight"] <= 1e-5
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_going_on_from_an_old_snapshot(make):
+    model = network()
+    optimizer, best = make(model), copy.deepcopy(model)
+    train(model, optimizer, steps=5)
+    with told(r"0\.weight is not being trained"):
+        train(best, optimizer)
+
+
+def test_a_weight_that_is_trained_through_a_detached_view():
+    model = network()
+    views = {name: p.detach().requires_grad_() for name, p in model.named_parameters()}
+    optimizer = torch.optim.Adam(views.values(), 0.1)
+    with told(r"0\.weight is not on Stiefel.*not a copy"):
+        for _ in range(2):
+            torch.func.functional_call(model, views, torch.randn(8, 4)).square().sum().backward()
+            optimizer.step()
+
+
+def test_a_branch_that_gets_its_first_gradient_late():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(70):
+        model[2](torch.randn(6)).sum().backward()
+        optimizer.step()
+    with told(r"0\.weight is not on Stiefel"):
+        train(model, optimizer)
+
+
+def test_a_new_head_of_another_shape_is_free_and_a_resized_one_is_told_of():
+    model = stiefel.constrain(network(), "2.weight")
+    resized, fresh = copy.deepcopy(model), nn.Linear(6, 5)
+    model[2] = copy.deepcopy(fresh)
+    train(model, stiefel.StiefelAdamW(model))
+    fresh.weight.data[:3] = resized[2].weight
+    resized[2] = fresh
+    with told(r"2\.weight is not on Stiefel"):
+        train(resized, stiefel.StiefelAdamW(resized))
 
 
 def test_our_step_stops_asking_about_an_average():
