@@ -64,6 +64,10 @@ def keep_constraints(
     watch_free_adapters(inner)
     if hasattr(type(inner), "save_pretrained"):
         vars(inner)["save_pretrained"] = partial(_save, inner)
+    for part in inner.modules():  # a backbone, or what merge_and_unload gives, may be saved alone
+        is_model = isinstance(part, transformers.PreTrainedModel)
+        if is_model and "save_pretrained" not in vars(part) and constrained(part):
+            vars(part)["save_pretrained"] = partial(_save_part, part)
     if hasattr(type(inner), "load_adapter"):
         vars(inner)["load_adapter"] = partial(_load_adapter, inner)
     return model
@@ -181,6 +185,11 @@ def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     else:
         write_adapter(model, None, Path(save_directory))
     return result
+
+
+def _save_part(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`_save`, for a model that `keep_constraints` has not restored. Pickled models name this."""
+    return _save(model, *args, **kwargs)
 
 
 def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:

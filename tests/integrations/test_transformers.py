@@ -52,6 +52,18 @@ def trainer(model, folder, callbacks=None, optimizer=None, **options):
     )
 
 
+@pytest.mark.parametrize("wrapper", ["peft", "module"])
+def test_a_model_within_the_kept_one_saves_its_constraints(tmp_path, wrapper):
+    base = stiefel.constrain(gpt(), PATTERN)
+    if wrapper == "peft":
+        base = keep_constraints(lora(base)).merge_and_unload()
+    else:
+        keep_constraints(torch.nn.Sequential(base))
+    base.save_pretrained(tmp_path)
+    loaded = keep_constraints(transformers.GPT2LMHeadModel.from_pretrained(tmp_path))
+    assert len(stiefel.residuals(loaded)) == 2
+
+
 def test_resuming_with_only_some_of_the_constraints_warns(tmp_path):
     trainer(stiefel.constrain(gpt(), PATTERN), tmp_path, max_steps=3).train()
     partly = stiefel.constrain(gpt(), "*.0.attn.c_proj.weight")
