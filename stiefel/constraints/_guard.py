@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -159,18 +158,13 @@ class _Guard:
         self.suspects = {key: self.suspects.get(key) or _Suspect(*key) for key in found}
         # Our own step doesn't pay for waiting on other models, such as an average of this one.
         near = {_holders.mark_of(p) for module in modules for p in module.parameters()}
-        views = {_address(p) for p in params if type(p) is Tensor} - {0}
+        shapes = set() if held else {p.shape for p in params}
         for suspect in self.suspects.values():
             patient = kept is None or suspect.mark in near
             if self.idle or (patient and not suspect.patient):  # left behind, or attached since
                 suspect.chances = 2
             suspect.patient = patient
-            weight = suspect.mark.weight() if views else None
-            suspect.shared = type(weight) is nn.Parameter and _address(weight) in views
-
-
-def _address(t: Tensor) -> int:
-    return t.data_ptr() if t.layout == torch.strided and has_values(t) else 0
+            suspect.copied = getattr(suspect.mark.weight(), "shape", None) in shapes
 
 
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
@@ -191,7 +185,7 @@ class _Suspect:
         wait, left: the steps between two looks, and those until the next.
         chances: the steps left in which `missed` may find that no optimizer has it.
         patient: whether only steps in which it has a gradient count against those.
-        shared: whether the optimizer holds a detached tensor with the weight's memory.
+        copied: whether the optimizer may hold a copy or a view of it, which gets the gradient.
     """
 
     def __init__(self, mark: Mark, place: int | None) -> None:
@@ -199,16 +193,17 @@ class _Suspect:
         self.residual: float | None = None
         self.wait = self.left = 1
         self.chances, self.patient = 2, True
-        self.shared = self.has_had_grad = False
+        self.copied = self.has_had_grad = False
 
     def missed(self) -> str | None:
         """Count a step of an optimizer that is older than the weight, and doesn't hold it."""
         if not self.chances:
             return None
         param = self.mark.weight()
-        if param is None or param.grad is not None or not self.patient:
+        learns = param is not None and param.requires_grad and param.grad is not None
+        if param is None or learns or not self.patient:
             self.chances -= 1
-        if self.chances or self.mark.told or param is None or param.grad is None:
+        if self.chances or self.mark.told or not learns:
             return None
         param = stored(param)
         return None if _is_held(param) or _holders.optimizers_hold(param) else "missed"
@@ -229,7 +224,7 @@ class _Suspect:
                 return None
         else:
             param = mark.weight()
-            if param is None or is_sharded(param) or (param.grad is None and not self.shared):
+            if param is None or is_sharded(param) or (param.grad is None and not self.copied):
                 return None
         if param.grad is not None and not self.has_had_grad:  # it was only idle until now
             self.has_had_grad, self.wait, self.left = True, 1, 1
@@ -260,7 +255,7 @@ class _Suspect:
             return None
         moved = self.residual != before
         # One that is drifting, or that has a gradient and has yet to move, is looked at again soon.
-        if self.residual <= 1.2 * before and (moved or (param.grad is None and not self.shared)):
+        if self.residual <= 1.2 * before and (moved or (param.grad is None and not self.copied)):
             self.wait = self.left = min(2 * self.wait + 1, _LONGEST_WAIT)
         off = self.residual > residual_limit(param, self.mark.constraint, 2e-5, 1e-10)
         return fault if moved and off else None

@@ -282,6 +282,29 @@ def test_a_new_head_of_another_shape_is_free_and_a_resized_one_is_told_of():
         train(resized, stiefel.StiefelAdamW(resized))
 
 
+def test_a_master_copy_that_takes_the_gradient_away():
+    model = network()
+    master = model[0].weight.detach().clone()
+    optimizer = torch.optim.Adam([master], 0.1)
+    with told(r"0\.weight is not on Stiefel.*not a copy"):
+        for _ in range(2):
+            model(torch.randn(8, 4)).square().sum().backward()
+            master.grad, model[0].weight.grad = model[0].weight.grad, None
+            optimizer.step()
+            model[0].weight.data.copy_(master)
+
+
+def test_a_weight_that_is_frozen_for_a_second_stage_is_no_fault():
+    model = network()
+    train(model, stiefel.StiefelAdamW(model))
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.Adam(model[2].parameters())
+    for _ in range(4):
+        model(torch.randn(8, 4)).square().sum().backward()
+        optimizer.step()
+    assert model[0].weight.grad is not None  # from the first stage
+
+
 def test_our_step_stops_asking_about_an_average():
     model = network()
     optimizer = stiefel.StiefelAdamW(model)
