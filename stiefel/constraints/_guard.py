@@ -75,6 +75,9 @@ def guard_step(
     guard = _guards.setdefault(optimizer, _Guard())
     guard.idle = is_idle(p.grad for p in params) if idle is None else idle
     if (seen := [_holders.count(), guard.idle, *map(id, params)]) != guard.seen:
+        if guard.idle and guard.seen[1:2] != [True]:  # it may have been left behind just now
+            for suspect in guard.suspects.values():
+                suspect.chances = 2
         guard.seen, guard.held = seen, set(seen[2:])
         guard.find_suspects(params, kept, modules)
     enforcer = getattr(optimizer, "_stiefel_enforcer", None)
@@ -161,7 +164,7 @@ class _Guard:
         shapes = set() if held else {p.shape for p in params}
         for suspect in self.suspects.values():
             patient = kept is None or suspect.mark in near
-            if self.idle or (patient and not suspect.patient):  # left behind, or attached since
+            if patient and not suspect.patient:  # it has been attached since
                 suspect.chances = 2
             suspect.patient = patient
             suspect.copied = getattr(suspect.mark.weight(), "shape", None) in shapes
@@ -203,6 +206,7 @@ class _Suspect:
         learns = param is not None and param.requires_grad and param.grad is not None
         if param is None or learns or not self.patient:
             self.chances -= 1
+            self.mark.waiting |= not self.patient
         if self.chances or self.mark.told or not learns:
             return None
         param = stored(param)

@@ -47,6 +47,7 @@ class Mark:
         born: the `count` when its record was written.
         told: whether the guard has warned of it.
         trained: whether any optimizer has taken a step with it.
+        waiting: whether an optimizer has stopped asking about it, as it was in no model of its.
         residual: that of an optimizer's first look, until any optimizer has had a second.
     """
 
@@ -56,7 +57,8 @@ class Mark:
         self.holder: Callable[[], Holder | None] = weakref.ref(holder) if holder else lambda: None
         self.key, self.constraint, self.label = key, constraint, label
         self.unheld = "orphaned"
-        self.born, self.told, self.trained = _count, False, False
+        self.born = _count
+        self.told = self.trained = self.waiting = False
         self.residual: float | None = None
 
     def weight(self) -> Any:
@@ -81,24 +83,21 @@ def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     if new is None or torch.compiler.is_compiling():
         return
     successors = dict(new.named_parameters())
-    if any((mark := mark_of(p)) and not mark.trained for p in successors.values()):
-        note_change()  # it may be joining a model that is being trained
+    for waiting in (m for m in map(mark_of, successors.values()) if m and m.waiting):
+        waiting.waiting = False  # it may be joining a model that is being trained
+        note_change()
     if (old := own_modules(parent).get(name)) is None:
         return
     for key, param in old.named_parameters():
-        mark, successor = mark_of(param), successors.get(key)
-        if mark is None or successor is None or mark_of(successor) or not has_values(successor):
+        if (mark := mark_of(param)) is None:
             continue
-        if mark.holder() and _continues(successor, param):
-            mark_free(successor, key, mark.constraint, "orphaned")
-
-
-def _continues(new: Tensor, old: Tensor) -> bool:
-    """Whether `new` has the shape of `old`, or begins with its values. A fresh head has neither."""
-    if new.shape == old.shape or is_sharded(old) or not has_values(old):
-        return new.shape == old.shape
-    both = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=False))
-    return new.ndim == old.ndim and torch.equal(new[both], old[both].to(new))
+        for place, successor in successors.items():
+            if mark_of(successor) or not has_values(successor):
+                continue
+            # A wrapper, such as PEFT's for `modules_to_save`, holds its copy under another name.
+            in_place = place == key and mark.holder() and _continues(successor, param)
+            if in_place or _is_copy(successor, param):
+                mark_free(successor, place, mark.constraint, "orphaned")
 
 
 def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> None:
@@ -106,6 +105,23 @@ def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> 
     note_change()
     vars(param)[_MARK] = mark = Mark(None, name.rpartition(".")[2], constraint, name)
     mark.unheld = unheld
+
+
+def _is_copy(new: Tensor, old: Tensor) -> bool:
+    return new.shape == old.shape and _begins_with(new, old)
+
+
+def _continues(new: Tensor, old: Tensor) -> bool:
+    """Whether `new` has the shape of `old`, or begins with its values. A fresh head has neither."""
+    return new.shape == old.shape or _begins_with(new, old)
+
+
+def _begins_with(new: Tensor, old: Tensor) -> bool:
+    plain = all(
+        t.layout == torch.strided and has_values(t) and not is_sharded(t) for t in (new, old)
+    )
+    both = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=False))
+    return plain and new.ndim == old.ndim and torch.equal(new[both], old[both].to(new))
 
 
 def optimizers_hold(param: Tensor) -> bool:

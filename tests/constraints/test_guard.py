@@ -305,6 +305,13 @@ def test_a_weight_that_is_frozen_for_a_second_stage_is_no_fault():
     assert model[0].weight.grad is not None  # from the first stage
 
 
+def test_slicing_a_model_in_its_forward_pass_starts_no_search():
+    model, before = network(), _guard._holders.count()
+    for _ in range(3):
+        model[:2](torch.ones(4))
+    assert _guard._holders.count() == before
+
+
 def test_our_step_stops_asking_about_an_average():
     model = network()
     optimizer = stiefel.StiefelAdamW(model)

@@ -64,6 +64,23 @@ def test_a_model_within_the_kept_one_saves_its_constraints(tmp_path, wrapper):
     assert len(stiefel.residuals(loaded)) == 2
 
 
+def test_an_adapter_that_is_switched_to_under_the_old_optimizer_is_told_of(tmp_path):
+    (model := lora(gpt())).add_adapter("second", lora_config(r=4))
+    (run := trainer(stiefel.constrain(model, "*.lora_A.*"), tmp_path, max_steps=3)).train()
+    model.set_adapter("second")
+    with pytest.warns(UserWarning, match=r"lora_A\.second\.weight.* is not being trained"):
+        run.train()
+
+
+def test_a_resized_head_is_told_of_also_in_pefts_copy(tmp_path):
+    model = gpt()
+    model.config.tie_word_embeddings, model.lm_head = False, torch.nn.Linear(16, 30, bias=False)
+    stiefel.constrain(model, "lm_head.weight").resize_token_embeddings(32, mean_resizing=False)
+    model = peft.get_peft_model(model, lora_config(r=4, modules_to_save=["lm_head"]))
+    with pytest.warns(UserWarning, match=r"lm_head.*weight is not on Stiefel"):
+        trainer(stiefel.constrain(model, "*.lora_A.*"), tmp_path, max_steps=3).train()
+
+
 def test_resuming_with_only_some_of_the_constraints_warns(tmp_path):
     trainer(stiefel.constrain(gpt(), PATTERN), tmp_path, max_steps=3).train()
     partly = stiefel.constrain(gpt(), "*.0.attn.c_proj.weight")
