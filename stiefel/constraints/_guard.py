@@ -81,9 +81,10 @@ def guard_step(
         guard.seen, guard.held = seen, set(seen[2:])
         guard.find_suspects(params, kept, modules)
     enforcer = getattr(optimizer, "_stiefel_enforcer", None)
+    in_any_optimizer = _holders.InOptimizers()
     faults: dict[str, list[_Suspect]] = {}
     for suspect in guard.suspects.values():
-        fault = suspect.missed() if suspect.place is None and guard.may_miss(suspect.mark) else None
+        fault = suspect.missed(in_any_optimizer) if suspect.place is None else None
         if kept is None or suspect.place is not None:
             fault = suspect.fault(params, enforcer) or fault
         if fault:
@@ -109,9 +110,8 @@ class _Guard:
     Attributes:
         seen: what the suspects were found from.
         held: the ids of the optimizer's parameters.
-        since: the count of records when it was built, or for one of torch's at its first step.
+        since: the count of records when it was built, if it is one of ours.
         idle: whether it has no new gradients, as when a reloaded model has left it behind.
-        frozen: the weights that needed no gradient when it first saw them.
     """
 
     def __init__(self) -> None:
@@ -120,11 +120,6 @@ class _Guard:
         self.held: set[int] = set()
         self.suspects: dict[tuple[Mark, int | None], _Suspect] = {}
         self.idle = False
-        self.frozen: weakref.WeakSet[Mark] = weakref.WeakSet()
-
-    def may_miss(self, mark: Mark) -> bool:
-        """Whether a weight that the optimizer lacks may not have been left out on purpose."""
-        return self.idle or mark.born > self.since or mark in self.frozen
 
     def find_suspects(
         self,
@@ -150,17 +145,13 @@ class _Guard:
             held.add(mark)
             if kept is None or kept[param] != mark.constraint or _is_replaced(mark, param):
                 found.append((mark, place))
-        for holder in holders:
-            for key, mark in holder.marks.items():
-                if mark in held:
-                    continue
-                if not getattr(holder.parameters.get(key), "requires_grad", True):
-                    self.frozen.add(mark)
-                if kept is None or self.may_miss(mark):
-                    found.append((mark, None))
-        self.suspects = {key: self.suspects.get(key) or _Suspect(*key) for key in found}
         # Our own step doesn't pay for waiting on other models, such as an average of this one.
         near = {_holders.mark_of(p) for module in modules for p in module.parameters()}
+        for mark in (mark for holder in holders for mark in holder.marks.values()):
+            may_miss = kept is None or self.idle or mark in near or mark.born > self.since
+            if may_miss and mark not in held:
+                found.append((mark, None))
+        self.suspects = {key: self.suspects.get(key) or _Suspect(*key) for key in found}
         shapes = set() if held else {p.shape for p in params}
         for suspect in self.suspects.values():
             patient = kept is None or suspect.mark in near
@@ -198,8 +189,8 @@ class _Suspect:
         self.chances, self.patient = 2, True
         self.copied = self.has_had_grad = False
 
-    def missed(self) -> str | None:
-        """Count a step of an optimizer that is older than the weight, and doesn't hold it."""
+    def missed(self, in_any_optimizer: _holders.InOptimizers) -> str | None:
+        """Count a step of an optimizer that doesn't hold the weight."""
         if not self.chances:
             return None
         param = self.mark.weight()
@@ -210,7 +201,7 @@ class _Suspect:
         if self.chances or self.mark.told or not learns:
             return None
         param = stored(param)
-        return None if _is_held(param) or _holders.optimizers_hold(param) else "missed"
+        return None if _is_held(param) or param in in_any_optimizer else "missed"
 
     def fault(self, params: list[Tensor], enforcer: Any) -> str | None:
         """Count a step. Returns the key in `_MESSAGES` of what has gone wrong, if anything has."""
@@ -280,7 +271,8 @@ _MESSAGES = {
     "unrestored": _OFF + "free, though it seems to have been saved constrained: call "
     "keep_constraints(model, folder, adapter_name) with its adapter's folder",
     "missed": "{names} is not being trained, since neither this {optimizer} nor any other "
-    "optimizer holds it: build the optimizer afterwards, or call add_param_group",
+    "optimizer holds it: build the optimizer afterwards, call add_param_group, or if it "
+    "should not train, freeze it with requires_grad_(False)",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as assign=True, to_empty and fully_shard do: build the optimizer afterwards",
     "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "

@@ -5,6 +5,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -124,11 +125,17 @@ def _begins_with(new: Tensor, old: Tensor) -> bool:
     return plain and new.ndim == old.ndim and torch.equal(new[both], old[both].to(new))
 
 
-def optimizers_hold(param: Tensor) -> bool:
-    """Whether any optimizer in the process has `param`. This is as slow as `Places`."""
-    optimizers = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
-    groups = (group for o in optimizers for group in vars(o).get("param_groups", ()))
-    return any(p is param for group in groups for p in group["params"])
+class InOptimizers:
+    """The parameters of all optimizers in the process. Finding them is as slow as `Places`."""
+
+    @cached_property
+    def _ids(self) -> set[int]:
+        optimizers = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+        groups = (group for o in optimizers for group in vars(o).get("param_groups", ()))
+        return {id(p) for group in groups for p in group["params"]}
+
+    def __contains__(self, param: Tensor) -> bool:
+        return id(param) in self._ids
 
 
 @dataclass(eq=False)

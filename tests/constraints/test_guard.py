@@ -55,7 +55,7 @@ def test_many_weights_share_one_warning():
 @pytest.mark.parametrize("change", ["unfrozen", "added", "constrained", "warmed up"])
 def test_a_weight_that_begins_to_train_late_is_told_of_in_two_steps(change):
     model = network()
-    weight = model[0].weight.requires_grad_(change != "unfrozen")
+    weight = model[0].weight.requires_grad_(change not in ("unfrozen", "added"))
     if change == "constrained":
         stiefel.unconstrain(model)
     params = (model[2] if change == "added" else model).parameters()
@@ -310,6 +310,19 @@ def test_slicing_a_model_in_its_forward_pass_starts_no_search():
     for _ in range(3):
         model[:2](torch.ones(4))
     assert _guard._holders.count() == before
+
+
+@pytest.mark.parametrize("enforced", [False, True])
+def test_a_rotation_that_is_added_before_the_first_step_of_torchs_optimizer(enforced):
+    model = network()
+    optimizer = torch.optim.SGD(model[2].parameters())
+    model[0].requires_grad_(False)
+    stiefel.nn.rotate(model, "2")
+    if enforced:
+        optimizer.add_param_group({"params": model[0].weight})
+        stiefel.enforce(optimizer, model)
+    with told(r"^2\..* is not being trained.*freeze it"):
+        train(model, optimizer)
 
 
 def test_our_step_stops_asking_about_an_average():

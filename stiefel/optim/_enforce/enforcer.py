@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 from ..._base.internals import never_compiled
 from ..._base.names import plain_name
 from ..._base.precision import full_precision
-from ...constraints._guard import note_built
 from ...constraints._record import constrained, require_module
 from .._groups import Group, kept_by
 from .._step.signals import Uninterrupted
@@ -62,7 +61,6 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
         # A flattened distributed checkpoint has lost the shield that it was saved with.
         inner.register_load_state_dict_pre_hook(foreign.shield_precision)
         intercept(inner)
-        note_built(inner)
         vars(inner)["_stiefel_enforcer"] = enforcer
     return optimizer
 
