@@ -22,7 +22,7 @@ _NAMES = {
     "SpecialOrthogonal Sphere Stiefel",
     "nn": "",
     "optim": "RiemannianAdam RiemannianSGD StiefelAdam StiefelAdamW StiefelMuon StiefelSGD enforce",
-    "penalties": "L1 L21",
+    "penalties": "Box L1 L21 Max Term",
     "problems": "",
     "solvers": "Result Status minimize",
     "sparse": "",

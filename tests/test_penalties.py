@@ -5,10 +5,38 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stiefel import L1, L21
+from stiefel import L1, L21, Box, Max
 
 PENALTIES = [L1(0.7), L21(0.7), L21(0.7, dim=-2)]
 DTYPES = [torch.float64, torch.complex128]
+
+
+@given(
+    st.sampled_from([Max(None, 0.7), Box(-0.5, 1), Box(upper=0)]),
+    st.floats(0.1, 3),
+    st.integers(0, 1000),
+)
+def test_the_other_proximal_maps_minimise_theirs(term, step, seed):
+    torch.manual_seed(seed)
+    x = torch.randn(4, 3, dtype=torch.float64)
+    y = term.prox(x, step)
+    costs = [
+        step * term.value(z) + (z - x).square().sum() / 2
+        for z in (y, x, *(y + 1e-4 * torch.randn(20, 4, 3)), y + 1e-4, y - 1e-4)
+    ]
+    assert costs[0] <= min(costs) + 1e-14 < math.inf
+
+
+def test_sums_and_functions_of_the_unknowns():
+    x, y = torch.tensor([3.0, -4.0]), torch.tensor([1.0, 2.0])
+    terms = [L1(2), L21(1, of=torch.sub), Max(torch.mul, 10), Box(-4)]
+    assert sum(terms)(x, y).item() == pytest.approx(20 + 40**0.5 + 30)
+    assert (L1(1) + Box(0))(x) == math.inf
+    with pytest.raises(TypeError, match="put the rest in fun"):
+        L1(1) + torch.sum
+    for bounds, message in (((), "needs a lower"), ((1, 0), "no number lies"), ((1j,), "no order")):
+        with pytest.raises(ValueError, match=message):
+            Box(*bounds)
 
 
 def test_values_and_thresholds(device):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from operator import attrgetter
 from types import CellType
@@ -145,6 +145,11 @@ def is_transformed() -> bool:
 def is_forward_mode() -> bool:
     """Whether tensors may be dual numbers."""
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def no_forward_mode() -> AbstractContextManager[None]:
+    """Has operations ignore the tangents of dual numbers."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(False)
 
 
 def is_forward_mode_nested() -> bool:

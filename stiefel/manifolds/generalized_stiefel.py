@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._base.internals import untransformed
 from .._maps.polar import nearest
@@ -176,6 +177,10 @@ class GeneralizedStiefel(BuiltIn):
     _geometry_class = GeneralizedGeometry
 
     def __post_init__(self) -> None:
+        tracked = isinstance(self.B, Tensor) and (
+            self.B.requires_grad or unpack_dual(self.B).tangent is not None
+        )
+        object.__setattr__(self, "_was_tracked", tracked)
         object.__setattr__(self, "B", validated(self.B))
         object.__setattr__(self, "_copies", {})
 

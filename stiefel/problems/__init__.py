@@ -2,12 +2,15 @@
 
 from ._compressed_modes import compressed_modes
 from ._copying import copying
+from ._dictionary_learning import dictionary_learning
 from ._eigenspace import eigenspace
 from ._joint_diagonalization import joint_diagonalization
 from ._maxcut import maxcut
+from ._packing import packing
 from ._pca import pca, sparse_pca
 from ._problem import Answer, Problem
 from ._procrustes import procrustes
+from ._robust_pca import robust_pca
 from ._sparse_regression import sparse_regression
 from ._thomson import thomson
 from ._total_energy import total_energy
@@ -18,11 +21,14 @@ __all__ = [
     "Problem",
     "compressed_modes",
     "copying",
+    "dictionary_learning",
     "eigenspace",
     "joint_diagonalization",
     "maxcut",
+    "packing",
     "pca",
     "procrustes",
+    "robust_pca",
     "sparse_pca",
     "sparse_regression",
     "thomson",

@@ -179,9 +179,13 @@ def _loadings(x: Tensor, c: np.ndarray, names: Sequence[str]) -> Answer:
         "variances": variances.tolist(),
         "explained": variances.sum() / c.trace() if c.trace() else 0.0,
     }
-    header = ["column", *(f"component {k + 1}" for k in range(len(variances)))]
-    rows = [[name, *row] for name, row in zip(names, v.tolist(), strict=True)]
-    return Answer(x, values, {"loadings": (header, rows)}, picture="loadings")
+    return Answer(x, values, {"loadings": loadings_table(v, names)}, picture="loadings")
+
+
+def loadings_table(v: np.ndarray, names: Sequence[str]) -> tuple[list[str], list[list[Any]]]:
+    """A row for each of the data's columns, as the picture "loadings" reads it."""
+    header = ["column", *(f"component {k + 1}" for k in range(v.shape[1]))]
+    return header, [[name, *row] for name, row in zip(names, v.tolist(), strict=True)]
 
 
 def _example() -> np.ndarray:

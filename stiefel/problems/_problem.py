@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold, Stiefel
-from ..penalties import L1, L21
+from ..penalties import Term, _Norm, _Sum
 from ..solvers import Result, Status, minimize
 
 
@@ -21,8 +21,8 @@ class Answer:
         solution: the tensor to save, or tensors by name.
         values: numbers, text and lists of them, for result.json and the summary.
         tables: (column names, rows) by name. Each is saved as NAME.csv.
-        picture: how to draw the solution: "matrix", "modes", "density", "sphere", or, from the
-            table of that name, "loadings" or "sources".
+        picture: how to draw the solution: "matrix", "modes", "density", "sphere", "cosines", or,
+            from the table of that name, "loadings", "sources" or "distances".
     """
 
     solution: Tensor | Mapping[str, Tensor]
@@ -38,11 +38,11 @@ class Problem:
     Each function takes one argument for each tensor of `x0`.
 
     Args:
-        objective: gives a real scalar tensor, without the penalty.
+        objective: gives a real scalar tensor, without the penalty. It may be None beside one.
         x0: a tensor or a tuple of them.
         manifold: one manifold for all tensors, or a tuple that matches `x0`.
         maximize: whether larger values are better.
-        penalty: an `L1` or `L21` term that adds to an objective to be minimized.
+        penalty: a term or a sum of them, as for `minimize`. It adds to an objective to minimize.
         precondition: as for `minimize`.
         smooth: false if the objective has kinks or draws random batches. Its gradient then never
             vanishes, so an optimizer lowers its learning rate and takes all its steps.
@@ -58,12 +58,12 @@ class Problem:
         notices: lines to show before the run.
     """
 
-    objective: Callable[..., Tensor]
+    objective: Callable[..., Tensor] | None
     x0: Tensor | tuple[Tensor, ...]
     manifold: Manifold | tuple[Manifold, ...] = field(default_factory=Stiefel)
     _: KW_ONLY
     maximize: bool = False
-    penalty: L1 | L21 | None = None
+    penalty: Term | _Sum | None = None
     precondition: Callable[..., Any] | None = None
     smooth: bool = True
     scale: float = 1.0
@@ -80,7 +80,7 @@ class Problem:
         for name in ("x0", "manifold"):
             if isinstance(getattr(self, name), list):
                 object.__setattr__(self, name, tuple(getattr(self, name)))
-        if not callable(self.objective):
+        if not (callable(self.objective) or (self.objective is None and self.penalty is not None)):
             raise TypeError("Problem's first argument is the objective: a function of the point")
         if not self._start or not all(isinstance(x, Tensor) for x in self._start):
             raise TypeError("x0 must be a tensor or a tuple of tensors, such as Stiefel().random()")
@@ -125,18 +125,34 @@ class Problem:
 
     def _cost(self, *x: Tensor) -> Tensor:
         """The smooth part of what is minimized."""
+        assert self.objective is not None
         return -self.objective(*x) if self.maximize else self.objective(*x)
+
+    def _total(self, *x: Tensor) -> Tensor:
+        """All that is minimized."""
+        if self.penalty is None:
+            return self._cost(*x)
+        return self.penalty(*x) if self.objective is None else self._cost(*x) + self.penalty(*x)
+
+    @property
+    def _has_kinks(self) -> bool:
+        """Whether it has a penalty, other than one of weight zero."""
+        is_zero = isinstance(self.penalty, _Norm) and not self.penalty._typical
+        return self.penalty is not None and not (is_zero and self.objective is not None)
 
     def _minimize(self, x: tuple[Tensor, ...], **options: Any) -> Result:
         own: dict[str, Any] = {"penalty": self.penalty, "gtol": self.gtol}
         method = options.get("method")
-        if method not in (None, "proximal") and self.penalty and not self.penalty._typical:
+        if method not in (None, "proximal") and not self._has_kinks:
             own["penalty"] = None
-        if method not in ("bb", "proximal") and own["penalty"] is None:
+        if method not in ("bb", "proximal", "subgradient") and own["penalty"] is None:
             own["precondition"] = self.precondition
+        cost = None if self.objective is None else self._cost
+        if method == "subgradient":
+            cost, own["penalty"] = self._total, None
         if isinstance(self.x0, tuple):
-            return minimize(self._cost, x, self._manifolds, **{**own, **options})
-        return minimize(self._cost, x[0], self._manifolds[0], **{**own, **options})
+            return minimize(cost, x, self._manifolds, **{**own, **options})
+        return minimize(cost, x[0], self._manifolds[0], **{**own, **options})
 
     def _review(
         self, x: tuple[Tensor, ...], cost: float, status: Any, message: str

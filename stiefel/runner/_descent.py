@@ -15,6 +15,8 @@ from ..solvers import State, Status
 from ._method import SOLVERS, Method
 from ._seeds import derived, reseed
 
+_RANKING_BATCHES = 64
+
 
 @dataclass
 class Iterate:
@@ -58,6 +60,15 @@ def descend(problem: Problem, method: Method, origin: Origin, seed: int, watch: 
     return End(end.iterate, *problem._review(end.iterate.x, end.iterate.cost, *end[1:]))
 
 
+def mean_cost(problem: Problem, x: tuple[Tensor, ...], seed: int) -> float:
+    """A noisy objective's mean over many batches, which are the same for every point."""
+    costs = []
+    for batch in range(_RANKING_BATCHES):
+        reseed(derived(seed, batch), accelerators=not x[0].is_cpu)
+        costs.append(problem._total(*(part.detach().requires_grad_() for part in x)).item())
+    return math.fsum(costs) / len(costs)
+
+
 def _solve(problem: Problem, method: Method, origin: Origin, watch: Watcher) -> End:
     options: dict[str, Any] = {"method": method.name}
     if method.gtol is not None:
@@ -99,9 +110,7 @@ def _optimize(problem: Problem, method: Method, origin: Origin, seed: int, watch
     step, shares = origin.step, problem.lr_shares or [1.0] * len(x)
     while True:
         reseed(derived(seed, step), accelerators=not x[0].is_cpu)
-        cost = problem._cost(*x)
-        if problem.penalty is not None:
-            cost = cost + sum(map(problem.penalty, x))
+        cost = problem._total(*x)
         grads = torch.autograd.grad(cost / problem.scale, x, materialize_grads=True)
         norm, residual = _measure(zip(problem._manifolds, x, grads, strict=True))
         now = Iterate(x, step, cost.item(), norm * problem.scale, residual, method.lr(step))

@@ -223,6 +223,9 @@ def _try_out(problem: Problem) -> None:
         if not geometry.holds(x.detach(), x.dtype).all():
             residual = float(manifold.residual(x.detach()).max())
             raise ValueError(geometry.off_message("x0", residual, "use manifold.project(x0)"))
+    if problem.objective is None:  # `minimize` checks the terms
+        problem._minimize(problem._start, max_iter=0, escape_saddles=False)
+        return
     value = problem.objective(*(x.detach().requires_grad_() for x in problem._start))
     if not isinstance(value, torch.Tensor) or value.numel() != 1 or not value.is_floating_point():
         found = type(value).__name__

@@ -13,12 +13,13 @@ from .. import optim
 from ..manifolds import Manifold
 from ..manifolds.base import geometry_of
 from ..optim._groups import ADDED
+from ..penalties import Box
 from ..problems import Problem
 from ._config import Config
 from ._seeds import reseed
 from ._settings import Setting, bind, convert, settings_of, unknown
 
-Solver = Literal["bb", "cg", "lbfgs", "trust-region", "proximal"]
+Solver = Literal["bb", "cg", "lbfgs", "trust-region", "proximal", "subgradient"]
 SOLVERS: tuple[str, ...] = get_args(Solver)
 OPTIMIZERS: dict[str, Any] = {name: getattr(optim, name) for name in optim.__all__}
 
@@ -157,6 +158,10 @@ def resolve(
         name = given["fallback"]
     if name in SOLVERS:
         _require_solvable(name, problem)
+    elif any(
+        isinstance(term, Box) for term in getattr(problem.penalty, "terms", [problem.penalty])
+    ):
+        raise ValueError(f"{name} can't keep to a Box: set optimizer.name to lbfgs")
     values = {key: given.get(key, default) for key, (_, default) in settings_for(name).items()}
     values["name"] = name
     values.pop("fallback", None)
@@ -176,7 +181,9 @@ def resolve(
 def _default(problem: Problem) -> str:
     if not problem.smooth:
         return "StiefelAdam"
-    return "lbfgs" if problem.penalty is None else "proximal"
+    if problem.penalty is None:
+        return "lbfgs"
+    return problem._minimize(problem._start, max_iter=0, escape_saddles=False).method
 
 
 def _require_solvable(name: str, problem: Problem) -> None:
@@ -185,10 +192,8 @@ def _require_solvable(name: str, problem: Problem) -> None:
             f"{name} needs a smooth objective, and this one has kinks or noise: set "
             "optimizer.name to an optimizer, such as StiefelAdam"
         )
-    if problem.penalty is not None and problem.penalty._typical and name != "proximal":
-        raise ValueError(
-            f"{name} can't handle this problem's penalty: set optimizer.name to proximal"
-        )
+    if problem.penalty is not None:  # which raises if the method can't take these terms
+        problem._minimize(problem._start, method=name, max_iter=0, escape_saddles=False)
 
 
 def _tuned(name: str, problem: Problem, values: dict[str, Any]) -> dict[str, Any]:
@@ -196,7 +201,7 @@ def _tuned(name: str, problem: Problem, values: dict[str, Any]) -> dict[str, Any
     if any(x.layout != torch.strided for x in problem._start):
         raise ValueError('lr = "auto" is for dense tensors, and x0 is sparse: give optimizer.lr')
     if issubclass(OPTIMIZERS[name], optim.RiemannianSGD):
-        smooth = problem.smooth and not (problem.penalty and problem.penalty._typical)
+        smooth = problem.smooth and not problem._has_kinks
         # Nesterov's constants, with half the step because the canonical metric doubles rotations.
         lr = problem.scale / (2 * (problem.curvature or _curvature(problem)))
         root = math.sqrt(2 * (problem.condition or 200))
@@ -229,9 +234,9 @@ def _curvature(problem: Problem) -> float:
         parts = zip(x.split([p.numel() for p in start]), start, strict=True)
         point = [(v if p.is_complex() else v.real).view(p.shape).to(p.dtype) for v, p in parts]
         reseed(0)  # the same batch each time
-        return torch.autograd.grad(problem._cost(*point), x)[0]
+        return torch.autograd.grad(cost(*point), x)[0]
 
-    start = problem._start
+    start, cost = problem._start, problem._total if problem.objective is None else problem._cost
     x = torch.cat([p.detach().flatten() for p in start])
     reach = math.sqrt(torch.finfo(x.dtype).eps) * (float(x.norm()) or 1.0)
     g = gradient(x)

@@ -213,6 +213,22 @@ def _loadings(figure: Figure, folder: Path) -> None:
             axes.text(j, i, f"{x[i, j]:.2f}", ha="center", va="center", color=color, fontsize=9)
 
 
+def _distances(figure: Figure, folder: Path) -> None:
+    rows = np.array(_table(folder / "distances.csv", 100_000)[1:], float)
+    axes = figure.subplots()
+    floor = rows[:, 1].max() * 1e-12 or 1  # a sample in the subspace is there only to rounding
+    axes.semilogy(rows[:, 0], np.maximum(rows[:, 1], floor), ".", markersize=4)
+    axes.set(xlabel="sample", ylabel="distance from the subspace")
+    axes.grid(alpha=0.3)
+
+
+def _cosines(figure: Figure, folder: Path) -> None:
+    x = np.array(_solution(folder))
+    axes = figure.subplots()
+    axes.hist((x @ x.T)[np.triu_indices(len(x), 1)], bins=100, range=(-1.01, 1))
+    axes.set(xlabel="cosine of the angle between two points", ylabel="pairs")
+
+
 def _sphere(figure: Figure, folder: Path) -> None:
     """Draw the near half of the points' convex hull, whose edges join neighbours."""
     from scipy.spatial import ConvexHull, QhullError
@@ -246,4 +262,6 @@ _PICTURES: dict[str, Callable[[Figure, Path], None]] = {
     "sphere": _sphere,
     "loadings": _loadings,
     "sources": _sources,
+    "distances": _distances,
+    "cosines": _cosines,
 }

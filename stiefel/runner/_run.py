@@ -21,7 +21,7 @@ from ..solvers import Status
 from ..solvers._starts import improves, restart
 from . import _config, _folder, _report
 from ._checkpoint import Checkpoint
-from ._descent import End, Iterate, Origin, descend
+from ._descent import End, Iterate, Origin, descend, mean_cost
 from ._experiment import Experiment
 from ._seeds import derived, reseed
 from ._settings import brief
@@ -147,7 +147,8 @@ class _Recorder:
             if place.best is not None:
                 earlier = End(Iterate(**place.best["iterate"]), *place.best["outcome"])
                 noise = torch.finfo(place.x[0].dtype).eps * abs(last.iterate.cost)
-                best = last if improves(_standing(last), _standing(earlier), noise) else earlier
+                new, old = self._standing(last), self._standing(earlier)
+                best = last if improves(new, old, noise) else earlier
             if last.status in _UNFINISHED or place.start >= method.restarts:
                 self._checkpoint()
                 return best._replace(status=last.status) if last.status in _UNFINISHED else best
@@ -162,6 +163,15 @@ class _Recorder:
             place.step, place.state = 0, {}
             self.bar.set_description_str(f"{method.name}, restart {place.start}", refresh=False)
             self.bar.reset()
+
+    def _standing(self, end: End) -> tuple[float, str]:
+        """What ranks a start's end. One batch of a noisy objective would rank it by luck."""
+        problem, seed = self.experiment.problem, self.experiment.config["seed"]
+        if end.status == Status.NON_FINITE:
+            return math.nan, end.status
+        return end.iterate.cost if problem.smooth else mean_cost(
+            problem, end.iterate.x, seed
+        ), end.status
 
     def _watch(self, now: Iterate, state: Callable[[], dict[str, Any]]) -> str | None:
         place, clock = self.place, time.perf_counter()
@@ -188,10 +198,6 @@ class _Recorder:
         place.metrics_bytes = self.metrics.save()
         replace(place, x=tuple(x.detach() for x in place.x), state=self.state()).save(self.folder)
         self.due = time.perf_counter() + self.experiment.config["checkpoint_seconds"]
-
-
-def _standing(end: End) -> tuple[float, str]:
-    return math.nan if end.status == Status.NON_FINITE else end.iterate.cost, end.status
 
 
 def _save(experiment: Experiment, folder: Path, end: End, place: Checkpoint) -> dict[str, Any]:

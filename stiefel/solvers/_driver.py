@@ -7,23 +7,24 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from .._base.internals import is_forward_mode, no_forward_mode
 from .._base.precision import full_precision
 from .._numerics.vectors import Seed, as_generator, gaussian
 from ..manifolds import Manifold, Stiefel
-from ..penalties import _Penalty
+from ._augmented.objective import Augmented
+from ._augmented.pieces import pieces_of, plain_penalties
 from ._goal import Goal, Method
-from ._implicit import attached
-from ._lagrangian import Augmented
+from ._implicit import attached, require_constant
 from ._methods.bb import bb
 from ._methods.cg import cg
 from ._methods.lbfgs import lbfgs
-from ._methods.proximal import PenalizedModel, checked_penalties, proximal
+from ._methods.proximal import proximal, suits
+from ._methods.subgradient import subgradient
 from ._methods.trust_region import trust_region
 from ._model import Model
 from ._objective import Objective
@@ -34,27 +35,30 @@ from ._space import Parts, Space
 from ._starts import on_manifold
 from ._unknowns import Function, Unknowns
 
+_TERMS = "penalty", "constraints"  # which a smooth method takes in rounds
 _METHODS = {
     method.name: method
     for method in (
-        Method("bb", bb, (), 50_000, 2000),
-        Method("cg", cg, ("precondition",), 20_000, 500),
-        Method("lbfgs", lbfgs, ("precondition",), 20_000, 500),
-        Method("trust-region", trust_region, ("precondition", "hessp"), 2000, 30),
+        Method("bb", bb, _TERMS, 50_000, 2000),
+        Method("cg", cg, ("precondition", *_TERMS), 20_000, 500),
+        Method("lbfgs", lbfgs, ("precondition", *_TERMS), 20_000, 500),
+        Method("trust-region", trust_region, ("precondition", "hessp", *_TERMS), 2000, 30),
         Method("proximal", proximal, ("penalty",), 50_000, 2000),
+        Method("subgradient", subgradient, (), 50_000, 50_000),
     )
 }
 # What each of these can't be combined with.
 _CONFLICTS = {
     "batch_dims": ("penalty", "precondition", "constraints", "callback", "progress"),
-    "constraints": ("penalty", "hessp", "a sparse x0"),
+    "penalty": ("hessp",),
+    "constraints": ("hessp", "a sparse x0"),
     "differentiable": ("penalty", "constraints", "a sparse x0", "a NumPy x0"),
 }
 _STIEFEL = Stiefel()
 
 
 def minimize(
-    fun: Function,
+    fun: Function | None,
     x0: Any,
     manifold: Manifold | tuple[Manifold, ...] = _STIEFEL,
     *,
@@ -62,7 +66,7 @@ def minimize(
     jac: Function | bool | None = None,
     hessp: Function | None = None,
     precondition: Function | None = None,
-    penalty: _Penalty | tuple[_Penalty | None, ...] | None = None,
+    penalty: Any = None,
     gtol: float | None = None,
     max_iter: int | None = None,
     max_time: float | None = None,
@@ -114,6 +118,7 @@ def minimize(
     """
     began = time.perf_counter()
     given = {"hessp": hessp, "precondition": precondition, "penalty": penalty}
+    given["constraints"] = constraints or None
     methods = _choose(method, batch_dims, given)
     for name, value in (("gtol", gtol), ("max_time", max_time)):
         _check_limit(name, value, numbers.Real)
@@ -122,32 +127,45 @@ def minimize(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function, not {callback!r}")
     generator = as_generator(generator)
-    limit = methods[0].max_iter if max_iter is None else max_iter
     deadline = math.inf if max_time is None else began + max_time
-    goal = Goal(float(gtol or 0), gtol is None, int(limit), deadline, escape_saddles)
 
-    with torch.inference_mode(False), torch.no_grad(), full_precision():
+    is_followed = differentiable and (torch.is_grad_enabled() or is_forward_mode())
+
+    with torch.inference_mode(False), torch.no_grad(), no_forward_mode(), full_precision():
         unknowns = Unknowns(x0, manifold, batch_dims)
         used = {name: value is not None for name, value in {**given, "callback": callback}.items()}
-        used |= {"batch_dims": bool(batch_dims), "constraints": bool(constraints)}
+        used |= {"batch_dims": bool(batch_dims)}
         used |= {"differentiable": differentiable, "progress": progress}
         _require_no_conflict(
             used | {"a NumPy x0": unknowns.numpy, "a sparse x0": unknowns.has_sparse}
         )
-        kind: Any = partial(Augmented, constraints=constraints) if constraints else Objective
-        objective = kind(unknowns, fun, jac, hessp, precondition)
+        if is_followed:
+            require_constant(unknowns.manifolds)
         first = list(map(on_manifold, unknowns.manifolds, unknowns.start))
         space = Space(unknowns.manifolds, first, bool(batch_dims))
-        build: Callable[[Parts], Model] = partial(Model, objective, space)
-        if methods[0].name == "proximal":
-            penalties = checked_penalties(unknowns, space, penalty)
-            build = partial(PenalizedModel, objective, space, penalties=penalties)
+        pieces = pieces_of(unknowns, space, penalty, constraints)
+        penalties = plain_penalties(pieces, len(first))
+        if method is None and pieces and precondition is None and suits(penalties, space, first):
+            methods = [_METHODS["proximal"]]
+        elif method == "proximal" and penalties is None:
+            raise ValueError(
+                "method 'proximal' takes only an L1 or L21 on x itself: leave method out"
+            )
+        if fun is None and not pieces:
+            raise TypeError("fun must be a function, or None beside a penalty or constraints")
+        if pieces or methods[0].name == "proximal":
+            objective: Objective = Augmented(unknowns, fun, jac, precondition, pieces)
+        else:
+            objective = Objective(unknowns, cast(Function, fun), jac, hessp, precondition)
+        default = _METHODS["proximal"] if penalty is not None else methods[0]
+        limit = default.max_iter if max_iter is None else max_iter
+        goal = Goal(float(gtol or 0), gtol is None, int(limit), deadline, escape_saddles)
         record = Record(objective, space, callback, progress)
         with closing(record), _quiet(space):
             if batch_dims and objective.autograd:
                 objective.require_independence(_scattered(space, first))
-            result = Search(build, methods, record).run(first, goal, restarts, generator)
-    if differentiable and torch.is_grad_enabled():
+            result = Search(methods, record).run(first, goal, restarts, generator)
+    if is_followed:
         return _differentiable(result, objective, space)
     return result
 
@@ -188,7 +206,6 @@ def _choose(method: str | None, batch_dims: int, given: dict[str, Any]) -> list[
     names = [method]
     if method is None:
         names = ["trust-region"] if "hessp" in used else ["lbfgs", "trust-region"]
-        names = ["proximal"] if "penalty" in used else names
     method = names[0]
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"unknown method {method!r}: choose from {tuple(_METHODS)}")

@@ -15,7 +15,8 @@ class Goal:
     """When to stop. With `automatic`, the loop keeps `gtol` in step with the model's scale.
 
     Attributes:
-        slack: a factor on the tolerance, for a rough solve. Above 1, there is no second look.
+        reduction: a rough solve ends, with no second look, at this share of its first gradient.
+        strictness: divides the share of the curvature that the automatic tolerance is.
         going: the problems that have not ended, which are all that a method needs to move.
     """
 
@@ -24,7 +25,8 @@ class Goal:
     max_iter: int
     deadline: float
     escape_saddles: bool
-    slack: float = 1.0
+    reduction: float = 0.0
+    strictness: float = 1.0
     going: Flags = True
 
     def out_of_time(self) -> bool:

@@ -4,7 +4,7 @@ At a minimum the Riemannian gradient r(x, θ) vanishes, so dx = −H⁻¹·∂r/
 therefore becomes −H⁻¹c on the Euclidean gradient, from where autograd carries it to every θ.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.internals import is_forward_mode, no_forward_mode
 from .._base.precision import full_precision
 from .._numerics.conjugates import Conjugates
 from .._numerics.numbers import choose, finite, no, nonzero, over, plus, smaller, some, times
+from ..manifolds import GeneralizedStiefel, Manifold
 from ._model import Model, Point
 from ._space import Parts
+
+_FIRST_ONLY = (
+    "minimize's answer has first derivatives only, and this differentiates its backward pass: "
+    "take differences of gradients, or for a jvp use torch.autograd.forward_ad"
+)
+
+
+def require_constant(manifolds: Sequence[Manifold]) -> None:
+    """Raise if a manifold was built from a tensor that wants gradients, since it holds a copy."""
+    if any(isinstance(m, GeneralizedStiefel) and vars(m).get("_was_tracked") for m in manifolds):
+        raise ValueError(
+            "differentiable=True gives no gradient to the B of GeneralizedStiefel: pass "
+            "B.detach() if it needs none, or solve on Stiefel() for Y = LᴴX, where B = LLᴴ"
+        )
 
 
 def attached(model: Model) -> Parts:
     """The minimum `model.x0`, with a graph that holds one evaluation of the objective."""
     grads, product = model.objective.gradient_with_graph(model.x0)
-    with torch.no_grad():
+    with torch.no_grad(), no_forward_mode():
         point = model.evaluate(model.x0)
         point.product = product
         model.calibrate(point)
@@ -51,16 +67,44 @@ def _require_second_derivative(
 class _Minimum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, model: Model, point: Point, *grads: Tensor) -> tuple[Tensor, ...]:
-        ctx.model, ctx.point = model, point
+        ctx.model, ctx.point, ctx.grads = model, point, grads
         return tuple(x.clone() for x in point.x)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        space = ctx.model.space
-        with full_precision(), np.errstate(all="ignore"):
-            v = _solve(ctx.model, ctx.point, space.flatten(outer).contiguous())
-            return None, None, *space.split(space.tangent(ctx.point.x, -v))
+        if is_forward_mode():
+            raise RuntimeError(_FIRST_ONLY)
+        found = _response(ctx.model, ctx.point, outer)
+        if torch.is_grad_enabled():
+            found = [_FirstOnly.apply(v, *outer, *ctx.grads) for v in found]
+        return None, None, *found
+
+    @staticmethod
+    def jvp(ctx: Any, _model: None, _point: None, *changes: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_response(ctx.model, ctx.point, changes))
+
+
+class _FirstOnly(torch.autograd.Function):
+    """Its first argument, which depends on the others in a way that autograd can't follow.
+
+    `once_differentiable` looks only at the outer gradient, and so lets a Hessian come out as zero.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, *_: Tensor) -> Tensor:
+        return v.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise RuntimeError(_FIRST_ONLY)
+
+
+def _response(model: Model, point: Point, change: Parts) -> Parts:
+    """−H⁻¹c. H is symmetric, so this serves both the forward and the backward mode."""
+    space = model.space
+    with torch.no_grad(), no_forward_mode(), full_precision(), np.errstate(all="ignore"):
+        v = _solve(model, point, space.flatten(change).contiguous())
+        return space.split(space.tangent(point.x, -v))
 
 
 def _solve(model: Model, point: Point, outer: Tensor) -> Tensor:

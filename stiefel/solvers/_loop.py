@@ -25,7 +25,7 @@ def descend(model: Model, methods: Sequence[Method], goal: Goal, watch: Watch) -
     """
     course, look = _Course(model, methods, goal), SecondLook(model, goal)
     monitor = Monitor(model, goal, watch, course.point)
-    unseen: Flags = goal.slack == 1
+    unseen: Flags = not goal.reduction
     while True:
         while some(goal.going):
             monitor.see(course.advance(monitor), course.method.patience)
@@ -40,9 +40,8 @@ def descend(model: Model, methods: Sequence[Method], goal: Goal, watch: Watch) -
     best = model.finish(monitor.best) if some(converged | (monitor.nit > 0)) else monitor.best
     if some(imprecise := converged & goal.automatic & model.is_imprecise()):
         status, note = where(imprecise, Status.STALLED, status), where(imprecise, IMPRECISE, "")
-    return Outcome(
-        best, status, goal.gtol, monitor.nit, look.curvature, note, 0, course.method.name
-    )
+    end = Outcome(best, status, goal.gtol, monitor.nit, look.curvature, note, 0, course.method.name)
+    return end._replace(at_floor=monitor.at_floor)
 
 
 class _Course:
@@ -65,7 +64,7 @@ class _Course:
     def begin_again(self, point: Point, newton_only: bool = False) -> None:
         if newton_only:
             self.method = self.first = self.last
-        self.point, self.model.x0, self.moved = point, point.x, True
+        self.point, self.model.x0, self.moved, self.model.memory = point, point.x, True, None
         self.iterates = self.method.iterates(self.model, self.goal)
         next(self.iterates)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +44,7 @@ class Point:
     grad_norm: Number
     product: Product | None = None
     corrected: Flags = False  # whether it is off the straight step that led to it
+    reading: Any = None  # what else a subclass of the model has found there
 
     @property
     def finite(self) -> Flags:
@@ -77,17 +79,23 @@ class Model:
         noise: about the rounding error of the objective's value.
         movable: whether the tangent space holds more than zero.
         weights: after `balance`, the factor that evens out each entry's part with the stiffest.
+        memory: what L-BFGS has learned, which serves its next descent on this model too.
     """
 
     smooth = True
 
     def __init__(self, objective: Objective, space: Space, x0: Parts) -> None:
-        self.objective, self.space, self.x0 = objective, space, x0
-        self.size = nonzero(space.norm(space.flatten(x0)))
-        self.longest = self.size if space.bounded else larger(self.size, 1.0) / objective.eps**2
+        self.objective, self.space = objective, space
+        self.begin_at(x0)
         self.scale = self.curved = self.steepness = self.noise = self.reach = 0.0 * self.size
         self.movable: Flags = True
         self.weights: Tensor | None = None
+        self.memory: Any = None
+
+    def begin_at(self, x0: Parts) -> None:
+        space, eps = self.space, self.objective.eps
+        self.x0, self.size = x0, nonzero(space.norm(space.flatten(x0)))
+        self.longest = self.size if space.bounded else larger(self.size, 1.0) / eps**2
 
     @property
     def stiffness(self) -> Number:
@@ -172,7 +180,7 @@ class Model:
         minimum of zero and for an objective with a constant added, where ‖grad f(x₀)‖ or |f| fail.
         """
         space, norm, eps = self.space, self.space.norm, self.objective.eps
-        probe, projection = self._probe(point), self._projection_loss(point)
+        probe, projection = self.probe(point), self._projection_loss(point)
         reach, longer = math.sqrt(eps), among
         while some(longer):
             change = self.difference(point, probe, reach).nan_to_num(0.0, 0.0, 0.0)
@@ -217,7 +225,7 @@ class Model:
         if len(point.x) == 1 or self.objective.precondition is not None:
             return
         hessian, curvatures = self.hessian(point), []
-        probes = self._probe(point).split(space.sizes, -1)
+        probes = self.probe(point).split(space.sizes, -1)
         for i, probe in enumerate(probes):
             alone = torch.cat(
                 [p if k == i else torch.zeros_like(p) for k, p in enumerate(probes)], -1
@@ -238,6 +246,10 @@ class Model:
         """A covector's norm, in the units of `Point.grad_norm`."""
         return self.space.measure(x, self.space.split(covector))[1]
 
+    def shown(self, point: Point) -> Number:
+        """The value that the history and the callback get."""
+        return point.fun
+
     def finish(self, point: Point) -> Point:
         """The answer, given the best iterate."""
         return point
@@ -257,7 +269,7 @@ class Model:
         sample = space.cotangent(point.x, space.jitter(egrad) * egrad)
         return loss * (self.grad_norm(point.x, sample) / nonzero(space.norm(sample)))
 
-    def _probe(self, point: Point) -> Tensor:
+    def probe(self, point: Point) -> Tensor:
         """A random tangent vector with entries about as large as those of x, but never zero."""
         space, norm, parts = self.space, self.space.norm, []
         for factor, x, x0 in zip(space.factors, point.x, self.x0, strict=True):

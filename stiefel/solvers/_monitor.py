@@ -28,6 +28,7 @@ class Monitor:
         latest: the last point at which the value or the gradient's norm clearly fell.
         lowest_then, advanced: the lowest value up to that point, and its iteration.
         lowest, least: the lowest value so far, and the least norm of the gradient.
+        at_floor: whether a stall has counted as success, being at the level of rounding.
         calibrated, reference: the iteration of the last calibration, and its gradient's norm.
     """
 
@@ -37,9 +38,11 @@ class Monitor:
         self.best = self.latest = start
         self.lowest = self.lowest_then = start.fun
         self.least = self.reference = start.grad_norm
-        self.wanted = 0.0
+        self.wanted, self.enough = 0.0, goal.reduction * start.grad_norm
         self.nit = self.advanced = self.calibrated = 0
-        self._calibrate(start, start.finite)
+        self.at_floor: Flags = False
+        # A rough solve makes do with what the last one has measured.
+        self._calibrate(start, start.finite, measure=not (goal.reduction and model.noise))
         self._judge(start, True, _PATIENCE_AT_FLOOR)
 
     def see(self, iterate: Iterate, patience: int) -> None:
@@ -83,7 +86,8 @@ class Monitor:
         model, goal = self.model, self.goal
         self._end(self.watch(point, self.nit), Status.CALLBACK)
         self._end(moved & (no(point.finite) | model.escaped(point)), Status.NON_FINITE)
-        self._end(moved & (point.grad_norm <= goal.gtol * goal.slack), Status.CONVERGED, point)
+        small = point.grad_norm <= larger(goal.gtol, self.enough)
+        self._end(moved & small, Status.CONVERGED, point)
         at_floor = self.latest.grad_norm <= 100 * model.objective.eps * model.scale
         patience = where(at_floor, _PATIENCE_AT_FLOOR, patience) + self.nit // 5
         self._give_up(self.nit - self.advanced > patience, Status.STALLED)
@@ -102,7 +106,7 @@ class Monitor:
         self._calibrate(self.latest, stalled)
         floor = larger(_TOLERANCE * model.curved, 100 * model.objective.eps * model.scale)
         at_floor = stalled & (self.latest.grad_norm <= floor)
-        goal.gtol = where(at_floor, floor, goal.gtol)
+        goal.gtol, self.at_floor = where(at_floor, floor, goal.gtol), self.at_floor | at_floor
         self._end(at_floor, Status.CONVERGED, self.latest)
         self._end(among, status)
 
@@ -112,16 +116,19 @@ class Monitor:
             self.goal.going = self.goal.going & no(among)
             self.best = self.best if answer is None else answer.where(among, self.best)
 
-    def _calibrate(self, point: Point, among: Flags) -> None:
+    def _calibrate(self, point: Point, among: Flags, measure: bool = True) -> None:
         if not some(among):
             return
         model, goal = self.model, self.goal
-        model.calibrate(point, among)
+        if measure:
+            model.calibrate(point, among)
         self.calibrated = where(among, self.nit, self.calibrated)
         self.reference = where(among, point.grad_norm, self.reference)
         if goal.automatic:
             # The scale follows the stiffest directions. Where they dwarf the objective itself, as
             # for the smallest eigenvalues of a stiffness matrix, go on as far as rounding allows.
-            self.wanted = smaller(_TOLERANCE * model.curved, 1e-6 * model.steepness)
+            self.wanted = smaller(
+                _TOLERANCE / goal.strictness * model.curved, 1e-6 * model.steepness
+            )
             rounding = 4 * model.objective.eps * model.scale
             goal.gtol = where(among, larger(self.wanted, rounding), goal.gtol)

@@ -130,7 +130,11 @@ class Objective:
             unused = [name for name, g in zip(unused, grads, strict=True) if g is None]
             if not unused:
                 return self.unknowns.values(grads)
-        raise ValueError(
+        raise self.detached(unused)
+
+    @staticmethod
+    def detached(unused: list[str]) -> ValueError:
+        return ValueError(
             f"fun's value is detached from {', '.join(unused)}, so autograd has no gradient: "
             "compute it from fun's argument with torch operations (no .item(), .detach(), NumPy "
             "or no_grad), or pass the gradient as jac="

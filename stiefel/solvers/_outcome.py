@@ -14,6 +14,20 @@ IMPRECISE = (
     "precision has run out: the objective is all but constant here, and rounding hides where its "
     "minimum is. Remove its constant part, or use double precision"
 )
+KINK = (
+    "fun has a kink here, as abs, max and norms have, where a smooth method can neither go on nor "
+    "tell a minimum. Write that part as a term, as in penalty=stiefel.L1(1, of=...), L21 or Max, "
+    'or pass method="subgradient"'
+)
+KINK_BESIDE_TERMS = (
+    "fun, a constraint or a term's of has a kink here, as abs, max and norms have, and each must "
+    "be smooth. Write that part as a term, such as stiefel.L1(1, of=...) or Max, and a bound on a "
+    "norm as a stiefel.Term whose prox projects on that ball"
+)
+UNCERTIFIED = (
+    "the subgradients around this point don't cancel, so it may be no minimum. They are slow to "
+    "do so where it is not sharp: write the kinks as terms, as in penalty=stiefel.L1(1, of=...)"
+)
 DETERMINANT_HINT = (
     ". No step changes the sign of det x: to search the other sign too, pass restarts=1"
 )
@@ -26,6 +40,7 @@ class Outcome(NamedTuple):
         note: why it is no success, if the status alone doesn't say.
         start: the number of the start that it came from.
         feasible: whether the further constraints are nearly met, so that its value counts.
+        at_floor: as for `Monitor`.
     """
 
     point: Point
@@ -39,6 +54,13 @@ class Outcome(NamedTuple):
     multipliers: Sequence[Tensor] = ()
     violation: float = 0.0
     feasible: bool = True
+    at_floor: Flags = False
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a lone problem has ended as it may on a kink. A short limit is no sign of one."""
+        crept = self.status == Status.MAX_ITER and self.nit >= 100
+        return self.at_floor or crept or self.status == Status.STALLED
 
     @property
     def standing(self) -> tuple[Number, Any]:
@@ -61,7 +83,8 @@ def explain(status: Status, grad_norm: float, gtol: float, note: str) -> str:
     if note and status is Status.STALLED:
         return note
     gap = f"the gradient's norm is {grad_norm:.1e} and the tolerance {gtol:.1e}"
-    return _MESSAGES[status].format(gap)
+    reason = f". But {note}" if note and status is Status.MAX_ITER else ""
+    return _MESSAGES[status].format(gap) + reason
 
 
 _MESSAGES = {

@@ -39,15 +39,15 @@ class Record:
         }
         self.nit = self.start = 0
 
-    def watch(self, point: Point, nit: int) -> bool:
+    def watch(self, point: Point, fun: float, nit: int) -> bool:
         """Note iterate `nit` of this start, and say whether the callback asks to stop."""
         self.nit += nit > 0
         seconds = time.perf_counter() - self.began
-        row = point.fun, point.grad_norm, self.space.residual(point.x), seconds, self.start
+        row = fun, point.grad_norm, self.space.residual(point.x), seconds, self.start
         for column, value in zip(self.history.values(), row, strict=True):
             column.append(value)
         if self.bar is not None:
-            self.bar.set_postfix_str(f"f={point.fun:.10g}, |grad|={point.grad_norm:.1e}", False)
+            self.bar.set_postfix_str(f"f={fun:.10g}, |grad|={point.grad_norm:.1e}", False)
             self.bar.update(self.nit - self.bar.n)
         if self.callback is None or nit == 0:
             return False

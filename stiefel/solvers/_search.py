@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 
 from .._numerics.numbers import Flags, larger, some, where
 from ..manifolds import Stiefel
+from ._augmented.objective import Augmented, AugmentedModel
+from ._augmented.solver import TermSolver
 from ._goal import Goal, Method
-from ._lagrangian import Augmented, satisfy
+from ._kinks import has_kink
 from ._loop import descend
 from ._model import Model, Point
-from ._outcome import DETERMINANT_HINT, Outcome, explain
+from ._outcome import DETERMINANT_HINT, KINK, UNCERTIFIED, Outcome, explain
 from ._record import Record
 from ._result import Result, Status
 from ._space import Parts
@@ -23,27 +25,21 @@ from ._starts import improves, restart
 
 
 class Search:
-    """Runs the `methods` from each start, on the model that `build` makes for it."""
+    """Runs the `methods` from each start."""
 
-    def __init__(
-        self, build: Callable[[Parts], Model], methods: list[Method], record: Record
-    ) -> None:
-        self.build, self.methods, self.record = build, methods, record
+    def __init__(self, methods: list[Method], record: Record) -> None:
+        self.methods, self.record = methods, record
         self.objective, self.space = record.objective, record.space
         self.nit: Any = 0
         self.has_begun = self.depends_on_bases = False
 
     def run(self, first: Parts, goal: Goal, restarts: int, generator: Any) -> Result:
-        objective, manifolds = self.objective, self.objective.unknowns.manifolds
+        manifolds = self.objective.unknowns.manifolds
         best: Any = None
         for start in range(restarts + 1):
             x = restart(manifolds, first, start, generator, self.space.batched) if start else first
             self.record.start = start
-            if isinstance(objective, Augmented):
-                end = satisfy(objective, self.build(x), goal, self._descend)
-            else:
-                end = self._descend(x, replace(goal))
-            end = end._replace(start=start)
+            end = self._solve(x, goal)._replace(start=start)
             best = end if best is None else end.where(_beats(end, best, self.model.noise), best)
             cut_short = (end.status == Status.CALLBACK) | (end.status == Status.MAX_TIME)
             late = start < restarts and goal.out_of_time()
@@ -60,16 +56,33 @@ class Search:
         pairs = zip(self.space.factors, first, strict=True)
         return self._result(best, not restarts and any(f.two_sided(x) for f, x in pairs))
 
-    def _descend(self, x: Parts, goal: Goal) -> Outcome:
-        self.model = self.build(x)
-        end = descend(self.model, self.methods, goal, self._watch)
+    def _solve(self, x: Parts, goal: Goal) -> Outcome:
+        objective, space = self.objective, self.space
+        if isinstance(objective, Augmented):
+            end = TermSolver(objective, space, self.methods, self._descend).solve(x, goal)
+            # Only at the answer do the multipliers of a constraint on spans ignore the basis.
+            if end.status == Status.CONVERGED and end.method != "proximal":
+                self.depends_on_bases |= _depends_on_bases(self.model, end.point)
+            return end
+        end = self._descend(Model(objective, space, x), self.methods, replace(goal))
+        if end.method == "subgradient":
+            return end._replace(note=UNCERTIFIED)
+        if not space.batched and end.is_stuck and has_kink(self.model, end.point):
+            status = Status.STALLED if end.status == Status.CONVERGED else end.status
+            return end._replace(status=status, note=KINK)
+        return end
+
+    def _descend(self, model: Model, methods: Sequence[Method], goal: Goal) -> Outcome:
+        self.model = model
+        end = descend(model, methods, goal, self._watch)
         self.nit = self.nit + end.nit
         return end
 
     def _watch(self, point: Point, nit: Any) -> bool:
-        if not self.has_begun:
-            self.has_begun, self.depends_on_bases = True, _depends_on_bases(self.model, point)
-        return not self.space.batched and self.record.watch(point, nit)
+        model = self.model
+        if not (self.has_begun or isinstance(model, AugmentedModel)):
+            self.has_begun, self.depends_on_bases = True, _depends_on_bases(model, point)
+        return not self.space.batched and self.record.watch(point, model.shown(point), nit)
 
     def _result(self, best: Outcome, one_sign: bool) -> Result:
         """With `one_sign`, only one of the two signs of a determinant has been searched."""

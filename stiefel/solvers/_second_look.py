@@ -8,6 +8,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from torch import Tensor
+
 from .._numerics.numbers import (
     Flags,
     Number,
@@ -90,16 +92,16 @@ class SecondLook:
             radius = newton.radius / 4
         return lower, found
 
-    def _off_saddle(self, point: Point, among: Flags) -> tuple[Point, Flags]:
-        """Ever shorter steps along the direction of the lowest curvature, if that is negative."""
+    def lowest(self, point: Point, among: Flags, brief: bool = False) -> tuple[Flags, Tensor]:
+        """Which of these problems have negative curvature, and their lowest one's direction."""
         model, space, eps = self.model, self.model.space, self.model.objective.eps
-        lower, found, clean = point, False, partial(space.cotangent, point.x)
+        clean = partial(space.cotangent, point.x)
         start = clean(space.gaussian(point.covector, 1))
         among = among & (space.norm(start) > 100 * eps * math.sqrt(start.shape[-1]))  # can it move?
         if not some(among):
-            return lower, found
+            return False, start
         plain = space.isotropic and len(point.x) == 1 and model.objective.precondition is None
-        has_zeros = sum(space.peak(x == 0) for x in point.x) > 0
+        has_zeros = not brief and sum(space.peak(x == 0) for x in point.x) > 0
         hessian, negative = model.hessian(point), -model.flatness(point) - 10 * eps
         lowest, direction = lowest_curvature(
             lambda v: over(hessian(v), model.stiffness),
@@ -110,9 +112,14 @@ class SecondLook:
             where(has_zeros, _SYMMETRIC_PRODUCTS, _LANCZOS_PRODUCTS),
         )
         self.curvature = where(among, lowest * model.stiffness, self.curvature)
-        if not some(searching := among & (lowest < negative)):
+        return among & (lowest < negative), space.tangent(point.x, direction)
+
+    def _off_saddle(self, point: Point, among: Flags) -> tuple[Point, Flags]:
+        """Ever shorter steps along the direction of the lowest curvature, if that is negative."""
+        model, space, lower, found = self.model, self.model.space, point, False
+        searching, direction = self.lowest(point, among)
+        if not some(searching):
             return lower, found
-        direction = space.tangent(point.x, direction)
         direction = choose(space.dot(point.covector, direction) > 0, -direction, direction)
         margin, t = (
             model.resolution(point),

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -118,17 +119,17 @@ class Unknowns:
             vectors.append(v.to(x.device, x.dtype, copy=True))
         return self.values(vectors)
 
-    def adapt(self, function: Any, name: str, count: int, extra: tuple[Any, ...] = ()) -> Function:
-        """`function` as one of `count` tuples, if it takes their parts as separate arguments."""
+    def adapt(self, function: Any, name: str, count: int, extra: int = 0) -> Function:
+        """`function` as one of `count` tuples and `extra` arguments, if it takes their parts."""
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {function!r}")
-        spread, packed = count * len(self.start) + len(extra), count + len(extra)
+        spread, packed = count * len(self.start) + extra, count + extra
         takes_parts = self.several and _takes_parts(function, spread, packed)
         if self.batch:  # whose solver silences NumPy's warnings, which must not include the user's
             function = np.errstate(**np.geterr())(function)
-        if takes_parts:
-            return lambda *tuples: function(*(part for parts in tuples for part in parts), *extra)
-        return (lambda *tuples: function(*tuples, *extra)) if extra else function
+        if not takes_parts:
+            return function
+        return lambda *given: function(*chain(*given[:count]), *given[count:])
 
     def _add(self, x: Tensor, manifold: Any, name: str) -> None:
         if not isinstance(manifold, Manifold):

@@ -136,12 +136,41 @@ def test_any_method_by_name(cli, name, method):
         ("total_energy", ["problem.n=10", "problem.rank=2", "problem.alpha=0.6"], 0.84952436, 8),
         ("total_energy", [], 210.70857052, 8),
         ("compressed_modes", ["optimizer.restarts=0"], 1.88473, 5),
+        ("compressed_modes", ["problem.n=256", "problem.rank=15"], 10.097755, 6),
+        ("packing", [], 5**-0.5, 8),
+        ("packing", ["problem.points=6"], 0, 8),
+        ("packing", ["problem.points=8", "problem.dimension=4"], 0, 8),
     ],
 )
 def test_reference_values(cli, name, settings, reference, digits):
     result = cli.run(name, *settings)
     assert result["status"] == "converged"
     assert result["objective"] == pytest.approx(reference, abs=10.0**-digits)
+
+
+def test_a_dictionary_from_a_table(cli):
+    random = np.random.default_rng(0)
+    atoms = scipy.linalg.qr(random.normal(size=(5, 5)))[0]
+    codes = random.normal(size=(300, 5)) * (random.random((300, 5)) < 0.3)
+    stiefel.io.write_table("y.csv", list("abcde"), codes @ atoms.T)
+    result = cli.run("dictionary_learning", "problem.data=y.csv")
+    assert result["status"] == "converged"
+    assert result["objective"] == pytest.approx(abs(codes).sum())
+    assert result["zeros"] == (codes == 0).mean()
+    found = stiefel.io.read_table("out/codes.csv").values
+    np.testing.assert_allclose(found @ np.load("out/solution.npy").T, codes @ atoms.T, atol=1e-9)
+
+
+def test_a_subspace_from_a_table_with_outliers(cli):
+    random = np.random.default_rng(0)
+    line = np.array([1, 2, -2]) / 3
+    rows = np.r_[np.outer(random.normal(size=60), line), 3 * random.normal(size=(6, 3))]
+    stiefel.io.write_table("y.csv", list("xyz"), rows)
+    result = cli.run("robust_pca", "problem.data=y.csv", "problem.rank=1")
+    assert result["status"] == "converged" and not result["notices"]
+    assert abs(np.load("out/solution.npy")[:, 0]) == pytest.approx(abs(line))
+    distances = stiefel.io.read_table("out/distances.csv", columns="distance").values[:, 0]
+    assert distances == pytest.approx(np.linalg.norm(np.cross(rows, line), axis=1), abs=1e-7)
 
 
 def test_maxcut_reference_value(cli, data):

@@ -223,6 +223,17 @@ def test_one_restart_tries_the_other_determinant(cli, method, seed):
     assert result["objective"] < 1e-12
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_restarts_of_a_noisy_objective_are_ranked_on_the_same_batches(cli, seed):
+    """The best start is x0, and the noise is far larger than the others' distance from it."""
+    config = own(
+        "t = torch.eye(4, 1); return Problem(lambda x: (x - t).square().sum() + "
+        "1e3 * torch.randn(()), t, smooth=False)"
+    )
+    cli.run(config, f"seed={seed}", "optimizer.restarts=5", "optimizer.steps=1")
+    assert np.load("out/solution.npy")[0, 0] == pytest.approx(1)
+
+
 def test_the_summary_does_not_depend_on_the_order_of_keys(cli):
     first = cli.attempt("pca", "--out", "out").out
     Path("out/result.json").write_text(json.dumps(cli.result("out"), sort_keys=True))

@@ -162,7 +162,7 @@ def test_schedules(cli, noisy, schedule, wanted):
         (["procrustes", "optimizer.name=StiefelAdam", "optimizer.betas=2,2"], "betas"),
         (["procrustes", "problem.n=1000000"], "the limit is"),
         (["procrustes", "problem.l1=1", "optimizer.name=cg"], "smooth"),
-        (["compressed_modes", "optimizer.name=cg"], "proximal"),
+        (["packing", "optimizer.name=proximal"], "only an L1 or L21"),
         (["thomson", "problem.points=1e9"], "from 2 to 5,000"),
         (["eigenspace", "problem.which=top"], '"largest" or "smallest"'),
     ],

@@ -118,7 +118,7 @@ X = torch.eye(3, 2)
         ({"fun": lambda u, v: u.sum(), "x0": (X, X)}, ValueError, r"detached from x0\[1\]"),
         ({"fun": 3}, TypeError, "fun must be a function"),
         ({"method": "newton"}, ValueError, "unknown method 'newton'.*lbfgs"),
-        ({"method": "cg", "penalty": L1(1)}, ValueError, "can't use penalty=.*'proximal'"),
+        ({"method": "subgradient", "penalty": L1(1)}, ValueError, "can't use penalty=.*'proximal'"),
         ({"method": "bb", "precondition": max}, ValueError, "can't use precondition="),
         ({"method": "cg", "hessp": max}, ValueError, "can't use hessp=.*'trust-region'"),
         ({"precondition": lambda x, v: -v}, ValueError, "not positive definite"),

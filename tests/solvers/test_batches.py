@@ -310,7 +310,6 @@ ONE = {"type": "eq", "fun": lambda x: x.sum()}
         ({"batch_dims": 1, "method": "cg"}, "batch_dims can't be used with method='cg'"),
         ({"batch_dims": 1, "constraints": ONE}, "batch_dims can't be used with constraints"),
         ({"differentiable": True, "penalty": L1(1)}, "differentiable can't be used with penalty"),
-        ({"constraints": ONE, "penalty": L1(1)}, "constraints can't be used with penalty"),
         ({"batch_dims": 2}, "one problem's x0 is 1-D"),
         ({"batch_dims": 1, "fun": lambda x: x.sum()}, r"for each problem, of shape \(4,\)"),
         ({"batch_dims": 1, "fun": lambda x: (x - x.mean(0)).square().sum((1, 2))}, "another's"),

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.sparse
 import torch
 
-from stiefel import Euclidean, Sphere, Stiefel, minimize
+from stiefel import Euclidean, Grassmann, Sphere, Stiefel, minimize
 
 DOUBLE = {"dtype": torch.float64}
 
@@ -140,3 +141,64 @@ def test_a_list_of_values_and_values_that_are_refused():
         solve(lambda x: x + torch.inf)
     with pytest.raises(ValueError, match="gives no values"):
         solve(lambda x: x[:0])
+
+
+@pytest.mark.parametrize("form", ["torch", "numpy", "numpy with jac"])
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
+def test_scipys_objects_agree_with_slsqp(form, layout):
+    random = np.random.default_rng(1)
+    c, rows, x0 = random.normal(size=6), random.normal(size=(2, 6)), np.ones(6) / 6**0.5
+    jac = (lambda x: layout(np.diag(2 * x)[:2])) if form == "numpy with jac" else "2-point"
+    conditions = [
+        scipy.optimize.LinearConstraint(layout(rows), [0.1, -np.inf], [0.1, 0.3]),
+        scipy.optimize.NonlinearConstraint(lambda x: x[:2] ** 2, 0, [0.04, 0.25], jac),
+    ]
+    bounds = scipy.optimize.Bounds(-0.5, np.full(6, 0.6))
+    unit = scipy.optimize.NonlinearConstraint(lambda x: x @ x, 1, 1)
+    start, cost = (torch.tensor(a) if form == "torch" else a for a in (x0, c))
+    options = {"constraints": [*conditions, bounds], "jac": form != "torch" and (lambda x: c)}
+    result = minimize(lambda x: cost @ x, start, Sphere(), **options)
+    x = np.asarray(result.x)
+    wanted = scipy.optimize.minimize(
+        lambda x: c @ x, x + 0.01, bounds=bounds, constraints=[*conditions, unit], tol=1e-13
+    )
+    assert result.success and x.min() >= -0.5 and x.max() <= 0.6 and {-0.5, 0.6} & set(x)
+    np.testing.assert_allclose(x, wanted.x, atol=1e-6)
+    linear, squares, own = map(np.asarray, result.multipliers)
+    left = c - linear @ rows - squares @ np.diag(2 * x)[:2] - own
+    assert abs(left - (left @ x) * x).max() < 1e-6
+
+
+@pytest.mark.parametrize("numpy", [False, True])
+def test_a_complex_equation(numpy):
+    """The nearest unit vector to t that is orthogonal to v."""
+    t, v = Sphere().random(2, 5, dtype=torch.complex128)
+    wanted = Sphere().project(t - v * torch.vdot(v, t))
+    t, v = (t.numpy(), v.numpy()) if numpy else (t, v)
+    across = {"type": "eq", "fun": lambda x: v.conj() @ x, "jac": lambda x: v.conj()}
+    jac = numpy and (lambda x: -t)
+    result = minimize(lambda x: -(t.conj() @ x).real, t, Sphere(), jac=jac, constraints=across)
+    assert result.success
+    torch.testing.assert_close(torch.as_tensor(result.x), wanted, rtol=0, atol=1e-8)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_constraint_on_a_span_is_no_dependence_on_the_basis():
+    d, x0 = torch.arange(1, 7, **DOUBLE)[:, None], Grassmann().random(6, 2, **DOUBLE)
+
+    def solve(fun):
+        condition = {"type": "eq", "fun": fun}
+        return minimize(lambda x: -(d * x * x).sum(), x0, Grassmann(), constraints=condition)
+
+    assert solve(lambda x: x[5]).fun == pytest.approx(-9)
+    with pytest.warns(UserWarning, match="depends on the basis"):
+        solve(lambda x: x[5] - torch.tensor([0.5, 0]) + x[4, 0])
+
+
+def test_objects_that_cant_be_honoured_are_refused():
+    for constraint, message in (
+        (scipy.optimize.Bounds(0, 1, keep_feasible=True), "keep_feasible"),
+        (scipy.optimize.LinearConstraint(np.ones((1, 3)), 0), "each of the 10 entries"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            minimize(torch.sum, Stiefel().random(5, 2), constraints=constraint)

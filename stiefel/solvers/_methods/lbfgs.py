@@ -23,7 +23,8 @@ def lbfgs(model: Model, goal: Goal) -> Iterates:
     point = model.evaluate(model.x0)
     yield Iterate(point)
     space = model.space
-    x, memory = space.flatten(point.x), _empty_memory(model, point)
+    x, memory = space.flatten(point.x), model.memory or _empty_memory(model, point)
+    model.memory = memory
     while True:
         if not memory.count:
             direction, t = -model.precondition(point, point.covector), None
@@ -36,7 +37,7 @@ def lbfgs(model: Model, goal: Goal) -> Iterates:
             if not memory.count:
                 yield Iterate(point, moved=False, stuck=True, failure=step)
                 return
-            memory = _empty_memory(model, point)
+            memory = model.memory = _empty_memory(model, point)
             continue
         old, point = (x, point.covector), step.point
         yield Iterate(point)

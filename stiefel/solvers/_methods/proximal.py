@@ -4,22 +4,24 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..._numerics.vectors import dot, norm
-from ...penalties import L21, _Penalty
+from ...manifolds._orthonormal import OrthonormalGeometry
+from ...penalties import L1, _Norm
 from .._goal import Goal, Iterate, Iterates
 from .._model import Model, Point
+from .._objective import Objective
 from .._result import Status
 from .._space import Parts, Space
-from .._unknowns import Unknowns
 from .line_search import BLUR
-from .subproblem import restore, tangent_prox
+from .subproblem import restore, tangent_prox, without_dust
 
 _WINDOW = 10  # a step must fall below the highest of so many past values
+_MANY = 12  # columns
 
 
 @dataclass(slots=True)
@@ -34,13 +36,21 @@ class PenalizedModel(Model):
 
     Attributes:
         pull: a bound on the norm of the penalties' subgradients.
+        subgradients: those of the last step, part by part.
     """
 
     smooth = False
 
-    def __init__(self, *arguments: Any, penalties: Sequence[_Penalty | None]) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        objective: Objective,
+        space: Space,
+        x0: Parts,
+        penalties: Sequence[_Norm | None],
+    ) -> None:
+        super().__init__(objective, space, x0)
         self.penalties = penalties
+        self.subgradients: Parts = list(map(torch.zeros_like, x0))
         self.multipliers: list[Tensor | None] = [None] * len(penalties)
         pairs = zip(penalties, self.x0, strict=True)
         self.pull = math.hypot(*(h._pull(x) for h, x in pairs if h))
@@ -94,7 +104,9 @@ class PenalizedModel(Model):
                 if h is None:
                     parts.append(factor.move(x, y - x))
                 else:
-                    parts.append(y if factor.linear else restore(factor, h, y))
+                    parts.append(
+                        y if factor.linear else restore(factor, y, partial(without_dust, h))
+                    )
             if self.space.residual(parts) <= allowed and (sparse := self.evaluate(parts)).finite:
                 sparse.grad_norm = point.grad_norm
                 if sparse.fun <= point.fun + BLUR * self.noise:
@@ -102,6 +114,19 @@ class PenalizedModel(Model):
                 if _zeros(parts) > _zeros(point.x):
                     candidates.append(sparse)
         return min(candidates, key=lambda candidate: candidate.fun, default=point)
+
+
+def suits(penalties: Sequence[_Norm | None] | None, space: Space, x: Parts) -> bool:
+    """Whether this method is likely to be quicker than rounds of a smooth one.
+
+    Of many sparse orthonormal columns some barely overlap, so the subproblem is nearly singular.
+    """
+    if penalties is None:
+        return False
+    return not any(
+        isinstance(h, L1) and isinstance(factor, OrthonormalGeometry) and min(a.shape[-2:]) >= _MANY
+        for h, factor, a in zip(penalties, space.factors, x, strict=True)
+    )
 
 
 def _zeros(parts: Parts) -> int:
@@ -128,7 +153,8 @@ def proximal(model: PenalizedModel, goal: Goal) -> Iterates:
         # So long a step would move a point by its own norm if nothing cancelled.
         unit = max(model.size, norm(x)) / (norm(point.egrad) + model.pull or 1.0)
         t = 0.2 * unit if t is None else min(t, 1000 * unit)
-        y, subgradient = map(space.flatten, model.aim(point, t))
+        ends, model.subgradients = model.aim(point, t)
+        y, subgradient = space.flatten(ends), space.flatten(model.subgradients)
         # These two agree, except that a very short step is lost in rounding.
         covector = space.cotangent(point.x, point.egrad + subgradient)
         measure = max(norm(y - x) / t, norm(covector))
@@ -163,37 +189,3 @@ def _backtrack(
             return trial
         share /= 4
     return failure
-
-
-def checked_penalties(unknowns: Unknowns, space: Space, penalty: Any) -> list[_Penalty | None]:
-    """A penalty or None for each part. Raises unless each manifold can take its own."""
-    penalties = unknowns.matching(penalty, "penalty")
-    for h, factor, x, pattern, name in zip(
-        penalties, space.factors, unknowns.start, unknowns.patterns, unknowns.names, strict=True
-    ):
-        if h is None:
-            continue
-        if not isinstance(h, _Penalty):
-            raise TypeError(f"penalty must be stiefel.L1(weight) or L21(weight), not {h!r}")
-        entrywise = factor.linear and "tangent" not in factor.overridden
-        if not entrywise and factor.linearize(x) is None:
-            raise ValueError(
-                f"a penalty needs the equations of the manifold, and {factor.manifold!r} gives "
-                "none: write its method equations(x), or add a smooth penalty to fun"
-            )
-        h._require_fit(x, name, sparse=pattern is not None)
-        if isinstance(h, L21) and pattern is not None:
-            raise ValueError(
-                f"the penalty {h!r} needs dense rows, and {name} is sparse: use .to_dense() "
-                "with manifold=stiefel.SparseSupport(mask)"
-            )
-        if isinstance(h, L21) and not -x.ndim <= h.dim < x.ndim:
-            raise ValueError(f"{name} is {x.ndim}-D, and the penalty {h!r} has no such axis")
-        if factor.of_spans:
-            mixed = x.ndim - (2 if x.shape[-2] < x.shape[-1] else 1)
-            if not isinstance(h, L21) or h.dim % x.ndim != mixed:
-                raise ValueError(
-                    f"the penalty {h!r} changes with the basis of a subspace, so it has no value "
-                    "on Grassmann: use manifold=stiefel.Stiefel()"
-                )
-    return penalties

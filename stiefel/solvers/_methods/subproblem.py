@@ -1,6 +1,7 @@
 """The proximal method's step on one tensor: a proximal map restricted to the tangent space."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,14 +9,14 @@ from torch import Tensor
 from ..._numerics.conjugates import Conjugates
 from ..._numerics.vectors import Linear, dot, norm
 from ...manifolds._geometry import Geometry, Linearization
-from ...penalties import _Penalty
+from ...penalties import _Norm
 
 _NEWTON_STEPS = 50
 
 
 def tangent_prox(
     constraint: Linearization,
-    penalty: _Penalty,
+    penalty: _Norm,
     x: Tensor,
     g: Tensor,
     t: float,
@@ -65,24 +66,34 @@ def tangent_prox(
     return y, z, scaled / t
 
 
-def restore(geometry: Geometry, penalty: _Penalty, y: Tensor) -> Tensor:
-    """Gauss–Newton steps from `y` to the manifold, which leave its zeros zero."""
+def without_dust(penalty: _Norm, y: Tensor) -> tuple[Tensor, Tensor]:
+    """`y` with the groups at rounding level made zero, and its other entries.
+
+    Where the constraint forces an entry to zero, Newton's method leaves it at that level.
+    """
+    lengths = penalty._lengths(y)
+    y = torch.where(lengths <= 16 * torch.finfo(y.dtype).eps * lengths.max(), 0, y)
+    return y, y != 0
+
+
+def restore(
+    geometry: Geometry, y: Tensor, hold: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> Tensor:
+    """Gauss–Newton steps from `y` to the manifold, in the entries that `hold` leaves free."""
     eps, last = torch.finfo(y.dtype).eps, math.inf
+    y, free = hold(y)
     for _ in range(_NEWTON_STEPS):
-        # Where the constraint forces an entry to zero, Newton's method leaves it at rounding level.
-        lengths = penalty._lengths(y)
-        y = torch.where(lengths <= 16 * eps * lengths.max(), 0, y)
         constraint = geometry.linearize(y)
         assert constraint is not None
         error = geometry.equations(y)
         size = norm(error)
         if not eps < size < math.inf or last / 2 < size < 64 * eps:
             break
-        support, last = (y != 0).to(y.dtype.to_real()), size
+        support, last = free.to(y.dtype.to_real()), size
         multiplier = _least_change(
             constraint, support.mul, support, error, 1e-3 * size, 1e-3 * size
         )
-        y = y + support * constraint.normal(multiplier)
+        y, free = hold(y + support * constraint.normal(multiplier))
     return y
 
 

@@ -1,0 +1,1 @@
+"""Non-smooth terms and further constraints, by one augmented Lagrangian."""

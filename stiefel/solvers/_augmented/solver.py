@@ -1,0 +1,127 @@
+"""From one start to a certified answer, for a problem with terms or constraints."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..._numerics.vectors import norm
+from .._goal import Goal, Method
+from .._methods.proximal import PenalizedModel
+from .._model import Model
+from .._outcome import KINK_BESIDE_TERMS, Outcome
+from .._result import Status
+from .._space import Parts, Space
+from .exact import exact_point
+from .objective import Augmented, AugmentedModel
+from .pieces import plain_penalties
+from .rounds import Rounds
+from .saddles import way_down
+from .scales import set_scales
+
+Descend = Callable[[Model, Sequence[Method], Goal], Outcome]
+
+_UNMET = (
+    "the constraints are not met: the largest violation is {:.1e}, and no step from here lowers "
+    "it. Try other starts (restarts=). If all end so, the constraints may contradict each other"
+)
+_UNSETTLED = (
+    "precision ran out before the answer could be certified, though it may be close: the largest "
+    "violation is {:.1e}. Use double precision, or leave out constraints that follow from others"
+)
+_INEXACT = (
+    "the answer is stationary, but no point beside it has its zeros and bounds exactly: use double "
+    "precision, or pass of=lambda x: x to do without that"
+)
+
+
+class TermSolver:
+    """Solves by the proximal method, or in rounds of smooth `methods`.
+
+    Attributes:
+        scale: about the size of the objective's changes, as the last descent found it.
+    """
+
+    def __init__(
+        self, objective: Augmented, space: Space, methods: Sequence[Method], descend: Descend
+    ) -> None:
+        self.objective, self.space, self.descend = objective, space, descend
+        self.methods, self.is_proximal = methods, methods[0].name == "proximal"
+        self.scale = 0.0
+
+    def solve(self, x: Parts, goal: Goal) -> Outcome:
+        """The end of the descent from `x`, or of one from a lower point that a look has found."""
+        end = self._descend(x, goal, warm=False)
+        nit = end.nit
+        while end.status == Status.CONVERGED and goal.escape_saddles and self.objective.pieces:
+            model = AugmentedModel(self.objective, self.space, end.point.x)
+            start, curvature = way_down(model, goal, settled=not self.is_proximal)
+            end = end._replace(curvature=curvature)
+            if start is None:
+                break
+            other = self._descend(start, replace(goal, max_iter=goal.max_iter - nit), warm=True)
+            nit += other.nit
+            margin = 1e-1 * self.objective.eps**0.5 * (abs(end.point.fun) + self.scale)
+            if not (other.feasible and other.point.fun < end.point.fun - margin):
+                cut_short = other.status not in (Status.CONVERGED, Status.STALLED)
+                return end._replace(status=other.status) if cut_short else end
+            end = other
+        return end
+
+    def _descend(self, x: Parts, goal: Goal, warm: bool) -> Outcome:
+        if self.is_proximal:
+            return self._by_proximal(x, goal)
+        if not warm:
+            set_scales(self.objective, self.space, x)
+        model = AugmentedModel(self.objective, self.space, x)
+        rounds = Rounds(model, lambda model, goal: self.descend(model, self.methods, goal))
+        end = rounds.run(goal, warm)
+        self.scale = model.steepness * model.size
+        return self._finish(model, end, rounds) if end.point.finite else end
+
+    def _by_proximal(self, x: Parts, goal: Goal) -> Outcome:
+        """Also leaves the pieces as rounds would, for the look."""
+        objective = self.objective
+        penalties = plain_penalties(objective.pieces, len(x))
+        assert penalties is not None
+        model = PenalizedModel(objective, self.space, x, penalties)
+        with objective.without_terms():
+            end = self.descend(model, self.methods, replace(goal))
+        self.scale = model.steepness * model.size
+        for piece in objective.pieces:
+            assert piece.part is not None
+            piece.multiplier = model.subgradients[piece.part]
+            piece.rho = x[0].real.new_tensor(100 * model.stiffness)
+            piece.growth = 100.0
+        multipliers = [piece.multiplier for piece in objective.pieces]
+        return end._replace(multipliers=multipliers)
+
+    def _finish(self, model: AugmentedModel, end: Outcome, rounds: Rounds) -> Outcome:
+        """The outcome at the exact point, with the true value, and words for why it stalled."""
+        objective, space, point = self.objective, self.space, end.point
+        converged, feasible = end.status == Status.CONVERGED, rounds.error <= 1e3 * rounds.allowed
+        fun, violation = objective.true_value(point.reading)
+        feasible = feasible or violation == 0
+        status, note = end.status, ""
+        if any(piece.part is not None for piece in objective.pieces):
+            allowance = 10 * max(rounds.allowed, rounds.error) * self.scale
+            exact = exact_point(model, point, allowance)
+            moved = norm(space.flatten(exact.x) - space.flatten(point.x)) if exact else math.inf
+            if exact and (not converged or moved <= 10 * rounds.allowed**0.5 * model.size):
+                point = replace(exact, grad_norm=point.grad_norm)
+                fun, violation = objective.true_value(exact.reading)
+            elif converged:
+                status, note = Status.STALLED, _INEXACT
+        if rounds.kinked:
+            status, note = Status.STALLED if converged else status, KINK_BESIDE_TERMS
+        elif end.status == Status.STALLED and rounds.error > rounds.allowed:
+            note = (_UNSETTLED if feasible else _UNMET).format(violation)
+        elif end.status == Status.STALLED:
+            note = end.note or (_UNSETTLED.format(violation) if rounds.growth > 1e3 else "")
+        return end._replace(
+            point=replace(point, fun=fun),
+            status=status,
+            note=note,
+            multipliers=[piece.sign * piece.multiplier for piece in objective.pieces],
+            violation=violation,
+            feasible=feasible,
+        )

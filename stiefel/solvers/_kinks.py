@@ -1,0 +1,25 @@
+"""Tells a kink from the other reasons for which a smooth method stalls."""
+
+from ._model import Model, Point
+
+_LONGER = 30
+
+
+def has_kink(model: Model, point: Point) -> bool:
+    """Whether the gradient jumps at `point`, and is the same each time that it is asked for.
+
+    A smooth gradient changes in proportion to the length of a step across the point.
+    """
+    space, eps = model.space, model.objective.eps
+    if not (point.finite and model.movable):
+        return False
+    step = model.probe(point) * eps**0.375
+    short, long = (
+        space.norm(model.move(point, v).covector - model.move(point, -v).covector)
+        for v in (step, _LONGER * step)
+    )
+    rounding = 1e3 * eps * space.norm(point.egrad)
+    if not short > max(5 * long / _LONGER, rounding):
+        return False
+    first, second = (model.move(point, step).covector for _ in range(2))
+    return space.norm(first - second) < short / 100
