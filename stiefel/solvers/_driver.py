@@ -83,18 +83,20 @@ def minimize(
 
     Args:
         fun: returns a real scalar. For a tuple `x0` it takes the parts, or one tuple of them.
+            It may be None beside a `penalty` or `constraints`.
         x0: a tensor, a NumPy array (with `jac`) or a tuple of either. It is never changed: the
             search starts from a copy, projected on the manifold.
         manifold: a manifold, or one for each part of `x0`.
-        method: "bb", "cg", "lbfgs", "trust-region" or "proximal". By default "proximal" with a
-            `penalty`, "trust-region" with `hessp`, and otherwise "lbfgs", which hands over to
-            "trust-region" if it is slow.
+        method: "bb", "cg", "lbfgs", "trust-region", "proximal", or "subgradient" for a `fun`
+            with kinks. By default "proximal" for an `L1` or `L21` that suits it, "trust-region"
+            with `hessp`, and otherwise "lbfgs", which hands over to "trust-region" if it is slow.
         jac: jac(x) is the Euclidean gradient, in place of autograd's. If True, `fun` returns
             (value, gradient).
         hessp: hessp(x, v) is the Euclidean Hessian times v, for "trust-region".
         precondition: precondition(x, v) is a positive definite approximation of the inverse
             Hessian times v, for "cg", "lbfgs" and "trust-region".
-        penalty: `L1` or `L21`, added to `fun`; or one, or None, for each part of `x0`.
+        penalty: a non-smooth term such as `L1`, `L21`, `Max` or `Box`, or a sum of them, added to
+            `fun`; or one, or None, for each part of `x0`.
         gtol: an absolute bound on the gradient's norm. The default suits the dtype and the
             objective's scale.
         max_iter: the most iterations from each start.
@@ -107,7 +109,8 @@ def minimize(
         generator: the source of the random starts, in place of torch's global one, or a seed.
         batch_dims: how many leading dimensions of `x0` count independent problems. `fun` then
             returns a value for each, and the result's fields have that shape.
-        constraints: SciPy's dicts, {"type": "eq", "fun": c} for c(x) = 0 and "ineq" for c(x) ≥ 0.
+        constraints: SciPy's dicts, {"type": "eq", "fun": c} for c(x) = 0 and "ineq" for c(x) ≥ 0,
+            or its `NonlinearConstraint`, `LinearConstraint` and `Bounds`.
         differentiable: whether `result.x` carries gradients to the tensors that `fun` uses.
         escape_saddles: whether to look for negative curvature before reporting success.
 

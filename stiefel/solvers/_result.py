@@ -57,7 +57,8 @@ class Result(State):
         nhev: the Hessian's products.
         curvature: the lowest second derivative along a unit tangent vector that the look for
             saddles found at `x`, or NaN if there was no look.
-        multipliers: for each of the `constraints`, its Lagrange multipliers.
+        multipliers: the Lagrange multipliers of each of the `constraints`, and then for each term
+            of the `penalty` the subgradient with which the point is stationary.
 
     With `batch_dims`, every field but `nfev`, `nhev`, `seconds` and `method` has the batch's shape,
     and `history` is empty.
