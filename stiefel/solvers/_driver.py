@@ -4,10 +4,10 @@ import math
 import numbers
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ from .._base.internals import is_forward_mode, no_forward_mode
 from .._base.precision import full_precision
 from .._numerics.vectors import Seed, as_generator, gaussian
 from ..manifolds import Manifold, Stiefel
+from ..penalties import Term, _Sum
 from ._augmented.objective import Augmented
-from ._augmented.pieces import pieces_of, plain_penalties
+from ._augmented.pieces import Piece, pieces_of, plain_penalties
 from ._goal import Goal, Method
 from ._implicit import attached, require_constant
 from ._methods.bb import bb
@@ -66,7 +67,7 @@ def minimize(
     jac: Function | bool | None = None,
     hessp: Function | None = None,
     precondition: Function | None = None,
-    penalty: Any = None,
+    penalty: Term | _Sum | tuple[Term | _Sum | None, ...] | None = None,
     gtol: float | None = None,
     max_iter: int | None = None,
     max_time: float | None = None,
@@ -75,7 +76,7 @@ def minimize(
     progress: bool = False,
     generator: Seed = None,
     batch_dims: int = 0,
-    constraints: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
+    constraints: Any = (),
     differentiable: bool = False,
     escape_saddles: bool = True,
 ) -> Result:
@@ -131,14 +132,13 @@ def minimize(
         raise TypeError(f"callback must be a function, not {callback!r}")
     generator = as_generator(generator)
     deadline = math.inf if max_time is None else began + max_time
-
     is_followed = differentiable and (torch.is_grad_enabled() or is_forward_mode())
 
     with torch.inference_mode(False), torch.no_grad(), no_forward_mode(), full_precision():
         unknowns = Unknowns(x0, manifold, batch_dims)
         used = {name: value is not None for name, value in {**given, "callback": callback}.items()}
-        used |= {"batch_dims": bool(batch_dims)}
-        used |= {"differentiable": differentiable, "progress": progress}
+        used |= {"batch_dims": bool(batch_dims), "differentiable": differentiable}
+        used |= {"progress": progress}
         _require_no_conflict(
             used | {"a NumPy x0": unknowns.numpy, "a sparse x0": unknowns.has_sparse}
         )
@@ -147,19 +147,13 @@ def minimize(
         first = list(map(on_manifold, unknowns.manifolds, unknowns.start))
         space = Space(unknowns.manifolds, first, bool(batch_dims))
         pieces = pieces_of(unknowns, space, penalty, constraints)
-        penalties = plain_penalties(pieces, len(first))
-        if method is None and pieces and precondition is None and suits(penalties, space, first):
-            methods = [_METHODS["proximal"]]
-        elif method == "proximal" and penalties is None:
-            raise ValueError(
-                "method 'proximal' takes only an L1 or L21 on x itself: leave method out"
-            )
-        if fun is None and not pieces:
-            raise TypeError("fun must be a function, or None beside a penalty or constraints")
+        methods = _for_terms(methods, method is None and precondition is None, pieces, space, first)
         if pieces or methods[0].name == "proximal":
             objective: Objective = Augmented(unknowns, fun, jac, precondition, pieces)
+        elif fun is None:
+            raise TypeError("fun must be a function, or None beside a penalty or constraints")
         else:
-            objective = Objective(unknowns, cast(Function, fun), jac, hessp, precondition)
+            objective = Objective(unknowns, fun, jac, hessp, precondition)
         default = _METHODS["proximal"] if penalty is not None else methods[0]
         limit = default.max_iter if max_iter is None else max_iter
         goal = Goal(float(gtol or 0), gtol is None, int(limit), deadline, escape_saddles)
@@ -217,6 +211,18 @@ def _choose(method: str | None, batch_dims: int, given: dict[str, Any]) -> list[
             others = " or ".join(repr(key) for key, rule in _METHODS.items() if name in rule.takes)
             raise ValueError(f"method {method!r} can't use {name}=: leave it out, or use {others}")
     return [_METHODS[str(name)] for name in names]
+
+
+def _for_terms(
+    methods: list[Method], may_choose: bool, pieces: list[Piece], space: Space, x: Parts
+) -> list[Method]:
+    """The proximal method in their place, where it suits. Raises if it was named and can't run."""
+    penalties = plain_penalties(pieces, len(x))
+    if methods[0].name == "proximal" and penalties is None:
+        raise ValueError("method 'proximal' takes only an L1 or L21 on x itself: leave method out")
+    return (
+        [_METHODS["proximal"]] if may_choose and pieces and suits(penalties, space, x) else methods
+    )
 
 
 def _require_no_conflict(used: dict[str, bool]) -> None:

@@ -1,8 +1,19 @@
 """Tells a kink from the other reasons for which a smooth method stalls."""
 
 from ._model import Model, Point
+from ._outcome import Outcome
+from ._result import Status
 
 _LONGER = 30
+
+
+def noting_kinks(end: Outcome, model: Model, note: str) -> Outcome:
+    """`end`, with the `note` and as no success if it is stuck on a kink of the model."""
+    if not (end.is_stuck and has_kink(model, end.point)):
+        return end
+    return end._replace(
+        status=Status.STALLED if end.status == Status.CONVERGED else end.status, note=note
+    )
 
 
 def has_kink(model: Model, point: Point) -> bool:

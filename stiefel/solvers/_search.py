@@ -14,7 +14,7 @@ from ..manifolds import Stiefel
 from ._augmented.objective import Augmented, AugmentedModel
 from ._augmented.solver import TermSolver
 from ._goal import Goal, Method
-from ._kinks import has_kink
+from ._kinks import noting_kinks
 from ._loop import descend
 from ._model import Model, Point
 from ._outcome import DETERMINANT_HINT, KINK, UNCERTIFIED, Outcome, explain
@@ -67,10 +67,7 @@ class Search:
         end = self._descend(Model(objective, space, x), self.methods, replace(goal))
         if end.method == "subgradient":
             return end._replace(note=UNCERTIFIED)
-        if not space.batched and end.is_stuck and has_kink(self.model, end.point):
-            status = Status.STALLED if end.status == Status.CONVERGED else end.status
-            return end._replace(status=status, note=KINK)
-        return end
+        return end if space.batched else noting_kinks(end, self.model, KINK)
 
     def _descend(self, model: Model, methods: Sequence[Method], goal: Goal) -> Outcome:
         self.model = model

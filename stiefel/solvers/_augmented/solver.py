@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..._numerics.vectors import norm
 from .._goal import Goal, Method
+from .._kinks import noting_kinks
 from .._methods.proximal import PenalizedModel
 from .._model import Model
 from .._outcome import KINK_BESIDE_TERMS, Outcome
@@ -86,6 +87,7 @@ class TermSolver:
         model = PenalizedModel(objective, self.space, x, penalties)
         with objective.without_terms():
             end = self.descend(model, self.methods, replace(goal))
+            end = noting_kinks(end, Model(objective, self.space, x), KINK_BESIDE_TERMS)
         self.scale = model.steepness * model.size
         for piece in objective.pieces:
             assert piece.part is not None
