@@ -34,7 +34,7 @@ _ALSO_ENFORCE = (
     "call stiefel.enforce(optimizer, model) with the model that holds it. If you have, something "
     "else wrote to the weight: call stiefel.project_(model) after that"
 )
-_STEPPED = "_stiefel_stepped"  # on a gradient: its version at the last step
+_SEEN = "_stiefel_seen"  # on a gradient: the version that each asker last saw
 _FROM_MODULE = "give the optimizer the model itself, or its groups and module=model"
 
 _guards: weakref.WeakKeyDictionary[Optimizer, "_Guard"] = weakref.WeakKeyDictionary()
@@ -73,7 +73,7 @@ def guard_step(
     """
     params = [p for group in optimizer.param_groups for p in group["params"]]
     guard = _guards.setdefault(optimizer, _Guard())
-    guard.idle = is_idle(p.grad for p in params) if idle is None else idle
+    guard.idle = is_idle(optimizer, (p.grad for p in params)) if idle is None else idle
     if (seen := [_holders.count(), guard.idle, *map(id, params)]) != guard.seen:
         if guard.idle and guard.seen[1:2] != [True]:  # it may have been left behind just now
             for suspect in guard.suspects.values():
@@ -95,13 +95,18 @@ def guard_step(
     return any(s.place is not None or s.chances for s in guard.suspects.values())
 
 
-def is_idle(grads: Iterable[Tensor | None]) -> bool:
+def is_idle(optimizer: Optimizer, grads: Iterable[Tensor | None]) -> bool:
     """Whether no gradient has come since the last step, going by the first that there is."""
-    grad = next((grad for grad in grads if grad is not None), None)
+    return not _is_new(next((grad for grad in grads if grad is not None), None), optimizer)
+
+
+def _is_new(grad: Tensor | None, asker: object) -> bool:
+    """Whether there is a gradient, and not the one that was there when `asker` last asked."""
     if grad is None or grad.is_inference():
-        return grad is None
-    before, vars(grad)[_STEPPED] = vars(grad).get(_STEPPED), version(grad)
-    return before == version(grad)
+        return grad is not None
+    seen = vars(grad).setdefault(_SEEN, {})
+    before, seen[id(asker)] = seen.get(id(asker)), version(grad)
+    return before != version(grad)
 
 
 class _Guard:
@@ -164,6 +169,8 @@ class _Guard:
 def _is_replaced(mark: Mark, param: Tensor) -> bool:
     """Whether the module has another parameter, or none, in the place of this one."""
     holder = mark.holder()
+    if mark.successor is not None:
+        return True
     if holder is None or is_sharded(param):  # for which FSDP2 swaps copies in and out
         return False
     now = holder.parameters.get(mark.key)
@@ -194,7 +201,7 @@ class _Suspect:
         if not self.chances:
             return None
         param = self.mark.weight()
-        learns = param is not None and param.requires_grad and param.grad is not None
+        learns = param is not None and param.requires_grad and _is_new(param.grad, self)
         if param is None or learns or not self.patient:
             self.chances -= 1
             self.mark.waiting |= not self.patient
@@ -212,6 +219,8 @@ class _Suspect:
             return "gone" if self._is_due() else None
         if self.place is not None:
             param = params[self.place]
+            if mark.successor is not None:
+                return None if mark.successor.trained or not param.requires_grad else "replaced"
             if holder and param.requires_grad and _is_replaced(mark, param):
                 # Tying may have put another weight there that an optimizer does hold.
                 return None if _is_held(holder.parameters[mark.key]) else "replaced"
@@ -274,7 +283,7 @@ _MESSAGES = {
     "optimizer holds it: build the optimizer afterwards, call add_param_group, or if it "
     "should not train, freeze it with requires_grad_(False)",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
-    "built, as assign=True, to_empty and fully_shard do: build the optimizer afterwards",
+    "built, as resizing, assign=True, to_empty and fully_shard do: build the optimizer afterwards",
     "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "
     "its constraint: leave out pruning, weight_norm or a parametrization of that weight, and use "
     "fully_shard in place of FullyShardedDataParallel",
@@ -298,7 +307,7 @@ def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: st
             suspect.wait = suspect.left = sys.maxsize  # it belongs to another model
             continue
         suspect.mark.told = True
-        names.append(places.name(suspect.mark))
+        names.append(places.name(suspect.mark.successor or suspect.mark))
     if not names:
         return
     first = suspects[0]

@@ -49,6 +49,7 @@ class Mark:
         told: whether the guard has warned of it.
         trained: whether any optimizer has taken a step with it.
         waiting: whether an optimizer has stopped asking about it, as it was in no model of its.
+        successor: the mark of the free weight that has taken its place.
         residual: that of an optimizer's first look, until any optimizer has had a second.
     """
 
@@ -61,6 +62,7 @@ class Mark:
         self.born = _count
         self.told = self.trained = self.waiting = False
         self.residual: float | None = None
+        self.successor: Mark | None = None
 
     def weight(self) -> Any:
         """What its module has in the weight's place now, or None."""
@@ -99,6 +101,8 @@ def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
             in_place = place == key and mark.holder() and _continues(successor, param)
             if in_place or _is_copy(successor, param):
                 mark_free(successor, place, mark.constraint, "orphaned")
+            if in_place:
+                mark.successor = mark_of(successor)
 
 
 def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> None:

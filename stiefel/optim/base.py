@@ -204,7 +204,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             found = _gradients.given(grads, params)
         else:
             found = [p.grad for p in params]
-        idle = is_idle(found)
+        idle = is_idle(self, found)
         if self._guarded != (count := _holders.count()) or idle != self._was_idle:
             modules = (watch.module for watch in self._watches)
             has_suspects = guard_step(self, idle, kept_by(self.param_groups), modules)

@@ -325,6 +325,28 @@ def test_a_rotation_that_is_added_before_the_first_step_of_torchs_optimizer(enfo
         train(model, optimizer)
 
 
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_constrained_layer_that_is_replaced_under_its_optimizer(make):
+    model = stiefel.constrain(network(), "2.weight")
+    train(model, optimizer := make(model))
+    model[2] = nn.Linear(6, 3)
+    with told(r"^2\.weight is not being trained, since it was replaced"):
+        train(model, optimizer)
+
+
+def test_a_probe_on_the_features_of_a_trained_model_is_no_fault():
+    model = network()
+    train(model, stiefel.StiefelAdamW(model))
+    features, optimizer = (
+        model[0](torch.randn(8, 4)).detach(),
+        torch.optim.Adam(model[2].parameters()),
+    )
+    for _ in range(4):
+        model[2](features).square().sum().backward()
+        optimizer.step()
+    assert model[0].weight.grad is not None  # from its own training
+
+
 def test_our_step_stops_asking_about_an_average():
     model = network()
     optimizer = stiefel.StiefelAdamW(model)
