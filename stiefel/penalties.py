@@ -184,8 +184,9 @@ class L1(_Norm):
         return object.__setattr__(self, "weight", weight.to("cpu", torch.float64, copy=True))
 
     def prox(self, x: Tensor, step: float = 1.0) -> Tensor:
-        if x.is_complex() or not step >= 0:
+        if x.is_complex():
             return super().prox(x, step)
+        _require_step(step)
         threshold = step * self._weight(x)
         return x - x.clamp(-threshold, threshold)
 
@@ -373,8 +374,8 @@ def _bound(value: Any, default: float) -> Tensor:
     return torch.from_numpy(array.astype(np.result_type(array, np.float64)))
 
 
-def _require_step(step: float) -> None:
-    if not step >= 0:
+def _require_step(step: float | Tensor) -> None:
+    if not (isinstance(step, Tensor) or step >= 0):
         raise ValueError(f"step must be at least 0, not {step}")
 
 

@@ -41,8 +41,8 @@ def robust_pca(
         data: a table with one row a sample. Without one, 300 samples in a plane of ℝ¹², and
             then 100 anywhere.
         rank: the subspace's dimension.
-        center: whether to subtract each column's median first. Otherwise the subspace passes
-            through the origin.
+        center: whether to subtract each column's median first. The subspace passes through
+            that point, and otherwise through the origin.
     """
     values, names, notices = table_from(_example() if data is None else data, file)
     require_rank(rank, len(names), f"the number of columns of {label(data, 'data')}")

@@ -216,13 +216,13 @@ def _choose(method: str | None, batch_dims: int, given: dict[str, Any]) -> list[
 def _for_terms(
     methods: list[Method], may_choose: bool, pieces: list[Piece], space: Space, x: Parts
 ) -> list[Method]:
-    """The proximal method in their place, where it suits. Raises if it was named and can't run."""
+    """The proximal method before them, where it suits. Raises if it was named and can't run."""
     penalties = plain_penalties(pieces, len(x))
     if methods[0].name == "proximal" and penalties is None:
         raise ValueError("method 'proximal' takes only an L1 or L21 on x itself: leave method out")
-    return (
-        [_METHODS["proximal"]] if may_choose and pieces and suits(penalties, space, x) else methods
-    )
+    if may_choose and pieces and suits(penalties, space, x):
+        return [_METHODS["proximal"], *methods]
+    return methods
 
 
 def _require_no_conflict(used: dict[str, bool]) -> None:

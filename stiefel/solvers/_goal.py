@@ -17,6 +17,7 @@ class Goal:
     Attributes:
         reduction: a rough solve ends, with no second look, at this share of its first gradient.
         strictness: divides the share of the curvature that the automatic tolerance is.
+        relative: whether the method has taken over an automatic tolerance, and sets `gtol` itself.
         going: the problems that have not ended, which are all that a method needs to move.
     """
 
@@ -27,6 +28,7 @@ class Goal:
     escape_saddles: bool
     reduction: float = 0.0
     strictness: float = 1.0
+    relative: bool = False
     going: Flags = True
 
     def out_of_time(self) -> bool:

@@ -29,7 +29,7 @@ def has_kink(model: Model, point: Point) -> bool:
         space.norm(model.move(point, v).covector - model.move(point, -v).covector)
         for v in (step, _LONGER * step)
     )
-    rounding = 1e3 * eps * space.norm(point.egrad)
+    rounding = 1e3 * eps * max(space.norm(point.egrad), model.steepness)
     if not short > max(5 * long / _LONGER, rounding):
         return False
     first, second = (model.move(point, step).covector for _ in range(2))

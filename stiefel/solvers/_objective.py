@@ -27,7 +27,10 @@ class Objective:
         eps: the machine epsilon of x, or of the value if that is coarser.
         calls, products: how often `fun` was called, and the Hessian applied.
         twice: whether to try autograd's second derivative.
+        may_ignore_parts: whether a part of x may be missing from `fun`, being in a term.
     """
+
+    may_ignore_parts = False
 
     def __init__(
         self,
@@ -127,6 +130,9 @@ class Objective:
                 create_graph=graph,
                 allow_unused=True,
             )
+            if self.may_ignore_parts:
+                pairs = zip(grads, leaves, strict=True)
+                grads = tuple(torch.zeros_like(a) if g is None else g for g, a in pairs)
             unused = [name for name, g in zip(unused, grads, strict=True) if g is None]
             if not unused:
                 return self.unknowns.values(grads)

@@ -22,10 +22,13 @@ from ._record import Record
 from ._result import Result, Status
 from ._space import Parts
 from ._starts import improves, restart
+from ._units import uneven_units
+
+_UNIT_CHANGES = 3
 
 
 class Search:
-    """Runs the `methods` from each start."""
+    """Runs the `methods` from each start. Any after the proximal one serve uneven unknowns."""
 
     def __init__(self, methods: list[Method], record: Record) -> None:
         self.methods, self.record = methods, record
@@ -39,7 +42,7 @@ class Search:
         for start in range(restarts + 1):
             x = restart(manifolds, first, start, generator, self.space.batched) if start else first
             self.record.start = start
-            end = self._solve(x, goal)._replace(start=start)
+            end = self._solve_in_units(x, goal)._replace(start=start)
             best = end if best is None else end.where(_beats(end, best, self.model.noise), best)
             cut_short = (end.status == Status.CALLBACK) | (end.status == Status.MAX_TIME)
             late = start < restarts and goal.out_of_time()
@@ -56,15 +59,40 @@ class Search:
         pairs = zip(self.space.factors, first, strict=True)
         return self._result(best, not restarts and any(f.two_sided(x) for f, x in pairs))
 
-    def _solve(self, x: Parts, goal: Goal) -> Outcome:
+    def _solve_in_units(self, x: Parts, goal: Goal) -> Outcome:
+        """Solve in units that suit the start, and go on in others if the answer calls for them."""
+        objective, unknowns = self.objective, self.objective.unknowns
+        smooth = [method for method in self.methods if method.name != "proximal"]
+        usual = self.methods[:1] if self.methods[0].name == "proximal" else self.methods
+        in_need = isinstance(objective, Augmented) or self.methods[0].name == "subgradient"
+        if not (in_need and smooth and goal.automatic and objective.precondition is None):
+            return self._solve(x, usual, goal)
+        end, spent = None, self.nit
+        for _ in range(_UNIT_CHANGES):
+            units = uneven_units(objective, self.space, x)
+            if end is not None and units is None:
+                break
+            if units is not None:
+                x, unknowns.units = list(map(torch.div, x, units)), unknowns.times_units(units)
+            left = replace(goal, max_iter=goal.max_iter - (self.nit - spent))
+            end = self._solve(x, smooth if unknowns.units else usual, left)
+            if end.status not in (Status.CONVERGED, Status.STALLED) or not end.point.finite:
+                break
+            x = end.point.x
+        assert end is not None
+        end = end._replace(point=replace(end.point, x=unknowns.times_units(end.point.x)))
+        unknowns.units = None
+        return end
+
+    def _solve(self, x: Parts, methods: list[Method], goal: Goal) -> Outcome:
         objective, space = self.objective, self.space
         if isinstance(objective, Augmented):
-            end = TermSolver(objective, space, self.methods, self._descend).solve(x, goal)
+            end = TermSolver(objective, space, methods, self._descend).solve(x, goal)
             # Only at the answer do the multipliers of a constraint on spans ignore the basis.
             if end.status == Status.CONVERGED and end.method != "proximal":
                 self.depends_on_bases |= _depends_on_bases(self.model, end.point)
             return end
-        end = self._descend(Model(objective, space, x), self.methods, replace(goal))
+        end = self._descend(Model(objective, space, x), methods, replace(goal))
         if end.method == "subgradient":
             return end._replace(note=UNCERTIFIED)
         return end if space.batched else noting_kinks(end, self.model, KINK)

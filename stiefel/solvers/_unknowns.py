@@ -26,6 +26,7 @@ class Unknowns:
         batch: the shape of x0's batch of problems, which is empty for one problem.
         patterns: each sparse part itself, and None for a dense one.
         manifolds: the manifold of each item of `start`.
+        units: if set, the methods work on x over these, entry by entry.
     """
 
     def __init__(self, x0: Any, manifold: Any, batch_dims: int = 0) -> None:
@@ -49,6 +50,7 @@ class Unknowns:
             )
         self._arrays = [x.numpy() for x in self.start] if self.numpy else []
         self.has_sparse = any(pattern is not None for pattern in self.patterns)
+        self.units: Parts | None = None
         self._shapes = [x.shape for x in self.start]
         self.batch = tuple(self._shapes[0][:batch_dims])
         if batch_dims:
@@ -61,22 +63,30 @@ class Unknowns:
             return [value] * count
         if not self.several or len(value) != count:
             found = f"has {count}" if self.several else "is not a tuple"
-            raise ValueError(f"{name} has {len(value)} parts and x0 {found}: make them match")
+            hint = ", or add up terms with +" if name == "penalty" else ""
+            raise ValueError(f"{name} has {len(value)} parts and x0 {found}: make them match{hint}")
         return list(value)
 
     def tensors(self, x: Parts) -> list[Tensor]:
         """`x` with the shapes of x0, and with its sparse parts sparse again."""
         if self.batch:
             return [a.reshape(shape) for a, shape in zip(x, self._shapes, strict=True)]
-        pairs = zip(self.patterns, x, strict=True)
+        pairs = zip(self.patterns, self.times_units(x), strict=True)
         return [a if pattern is None else with_values(pattern, a) for pattern, a in pairs]
 
     def values(self, vectors: Parts) -> Parts:
-        """The inverse of `tensors`, for vectors of any layout."""
+        """The adjoint of `tensors`, for vectors of any layout. With no units it is the inverse."""
         if self.batch:
             return [v.to_dense().reshape(x.shape) for v, x in zip(vectors, self.start, strict=True)]
         pairs = zip(self.patterns, vectors, strict=True)
-        return [v.to_dense() if pattern is None else values_on(pattern, v) for pattern, v in pairs]
+        return self.times_units([v.to_dense() if p is None else values_on(p, v) for p, v in pairs])
+
+    def times_units(self, parts: Parts) -> Parts:
+        """The user's x for the methods' point, or the methods' gradient for the user's."""
+        return parts if self.units is None else list(map(torch.mul, parts, self.units))
+
+    def over_units(self, parts: Parts) -> Parts:
+        return parts if self.units is None else list(map(torch.div, parts, self.units))
 
     def pack(self, parts: list[Any]) -> Any:
         return tuple(parts) if self.several else parts[0]
@@ -84,7 +94,7 @@ class Unknowns:
     def export(self, x: Parts) -> Any:
         """A copy of `x` in the form of x0."""
         if self.numpy:
-            x = self.tensors(x) if self.batch else x
+            x = self.tensors(x) if self.batch else self.times_units(x)
             return self.pack([a.resolve_conj().numpy().copy() for a in x])
         return self.pack(self.tensors([a.resolve_conj().clone() for a in x]))
 
@@ -104,7 +114,7 @@ class Unknowns:
             raise ValueError(f"{name} must return a tuple with one array for each part of x0")
         if self.numpy and all(map(_is_like, parts, self._arrays)):  # the usual case, in few calls
             copies = [torch.from_numpy(v.copy()) for v in parts]
-            return self.values(copies) if self.batch else copies
+            return self.values(copies) if self.batch else self.times_units(copies)
         vectors = []
         for v, x in zip(parts, self.tensors(self.start), strict=True):
             if not isinstance(v, Tensor | np.ndarray | np.generic):

@@ -1,5 +1,7 @@
 """A non-smooth `fun` as it stands: the subgradient method, and what smooth methods say."""
 
+import math
+
 import pytest
 import torch
 
@@ -32,6 +34,14 @@ def test_subgradients_travel_far_and_take_a_numpy_jac():
     )
     assert result.success
     assert result.x[:, 0] == pytest.approx(torch.tensor(values).median(1).values, abs=1e-3)
+
+
+def test_a_steep_start_does_not_loosen_the_tolerance():
+    x0 = torch.full((3,), 15, **DOUBLE)
+    result = minimize(
+        lambda x: (x.exp() + (x - 1).abs() / 2).sum(), x0, Euclidean(), method="subgradient"
+    )
+    assert result.success and result.x.tolist() == pytest.approx([-math.log(2)] * 3, abs=1e-6)
 
 
 def test_subgradients_leave_a_peak_and_claim_nothing_with_a_wrong_gradient():

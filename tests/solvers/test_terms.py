@@ -114,6 +114,48 @@ def test_least_deviations_and_basis_pursuit_agree_with_a_linear_program(scale, s
     np.testing.assert_allclose(result.x / scale, wanted[:40] - wanted[40:], atol=1e-6)
 
 
+@pytest.mark.parametrize("form", ["torch", "numpy", "subgradient"])
+@pytest.mark.parametrize(("dtype", "near"), [(torch.float64, 1e-7), (torch.float32, 1e-3)])
+def test_columns_in_unlike_units(form, dtype, near):
+    a, b = np.random.default_rng(0).normal(size=(30, 3)), np.random.default_rng(1).normal(size=30)
+    bounds = [(None, None)] * 3 + [(0, None)] * 60
+    costs, system = np.r_[np.zeros(3), np.ones(60)], np.c_[a, np.eye(30), -np.eye(30)]
+    wanted = scipy.optimize.linprog(costs, A_eq=system, b_eq=b, bounds=bounds)
+    data = torch.tensor(a * [1e6, 1, 1e-6], dtype=dtype), torch.tensor(b, dtype=dtype)
+    a, b, x0 = (v.numpy() if form == "numpy" else v for v in (*data, torch.zeros(3, dtype=dtype)))
+    term = L1(1, of=lambda x: a @ x - b, vjp=(lambda x, w: w @ a) if form == "numpy" else None)
+    options = (
+        {"fun": term, "method": form} if form == "subgradient" else {"fun": None, "penalty": term}
+    )
+    result = minimize(x0=x0, manifold=Euclidean(), **options)
+    assert result.success and result.fun == pytest.approx(wanted.fun, rel=near)
+    assert term(result.x).item() == pytest.approx(result.fun, rel=1e-6)
+
+
+@pytest.mark.parametrize("penalty", [L1(0.01), L1(0.01) + Box(0)], ids=["l1", "sum"])
+@pytest.mark.parametrize(("dtype", "unit"), [(torch.float64, 1e11), (torch.float32, 1e6)])
+def test_a_small_entry_that_matters_is_not_made_zero(penalty, dtype, unit):
+    a, t = torch.tensor([[1, unit, 1], [1, 1, 0.001]], dtype=dtype)
+    result = minimize(lambda x: (a * x - t).square().sum(), 0 * t, Euclidean(), penalty=penalty)
+    assert result.success and (a * result.x).tolist() == pytest.approx([0.995, 1, 0], abs=1e-5)
+    assert result.x[2] == 0
+
+
+def test_a_huge_weight_does_not_loosen_the_tolerance():
+    d, weights = torch.arange(1.0, 6), torch.tensor([1e4, 0, 0, 0, 0])
+    result = minimize(lambda x: x @ (d * x), torch.ones(5), Sphere(), penalty=L1(weights))
+    assert result.success and result.fun == pytest.approx(2, abs=1e-5)
+
+
+@pytest.mark.parametrize("n", [3, 8])
+def test_a_start_at_the_peak_of_a_violation_or_a_term(n):
+    x0 = torch.ones(n, **DOUBLE)
+    result = minimize(None, x0, Sphere(), constraints={"type": "eq", "fun": torch.sum})
+    assert result.success and abs(result.x.sum()) < 1e-9
+    result = minimize(None, x0, Sphere(), penalty=L1(1, of=lambda x: x))
+    assert result.success and result.fun == pytest.approx(1)
+
+
 @pytest.mark.parametrize(("points", "cosine"), [(4, -1 / 3), (6, 0), (12, 5**-0.5)])
 @pytest.mark.parametrize(("dtype", "near"), [(torch.float64, 1e-8), (torch.float32, 1e-4)])
 def test_packings(points, cosine, dtype, near, device):

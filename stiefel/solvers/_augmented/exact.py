@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ def exact_point(model: AugmentedModel, point: Point, allowance: float) -> Point 
     eps, fun = torch.finfo(point.x[0].dtype).eps, objective.true_value(point.reading)[0]
     rounding = max(64 * eps, 4 * space.residual(point.x))
     for reach in (math.inf, eps**0.55, eps**0.65, eps**0.75):
-        exact = model.evaluate(_made_exact(objective.pieces, space, point.x, reach))
+        x = _made_exact(objective.pieces, space, objective.unknowns.times_units(point.x), reach)
+        exact = model.evaluate(objective.unknowns.over_units(x))
         if exact.finite and space.residual(exact.x) <= rounding:
             found.append((objective.true_value(exact.reading)[0], exact))
             if found[-1][0] <= fun + allowance:
@@ -44,14 +46,16 @@ def _made_exact(pieces: list[Piece], space: Space, x: Parts, reach: float) -> Pa
             z, at_kink = _nearest_kink(piece, x[i])
             at_kink &= (z - x[i]).abs() <= reach * (x[i].abs().max().item() or 1.0)
             y, held = torch.where(at_kink, z, y), held | at_kink
-        hold = partial(_hold, own, held)
-        parts[i] = hold(y)[0] if factor.linear else restore(factor, y, hold)
+        if factor.linear:
+            for box in (piece.term for piece in own if isinstance(piece.term, Box)):
+                y = box.prox(y)
+        parts[i] = y if factor.linear else restore(factor, y, partial(_hold, own, held))
     return parts
 
 
 def _nearest_kink(piece: Piece, x: Tensor) -> tuple[Tensor, Tensor]:
     """The proximal point, and which of its entries don't follow a small change of the input."""
-    step = 1 / piece.rho.median().item()
+    step: Any = 1 / piece.rho if piece.rho.ndim else 1 / piece.rho.item()
     u = x + step * piece.multiplier
     z = piece.term.prox(u, step)
     return z, z == piece.term.prox(u * (1 + 64 * torch.finfo(x.dtype).eps), step)

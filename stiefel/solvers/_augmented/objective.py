@@ -55,6 +55,7 @@ class Augmented(Objective):
         if any(isinstance(piece.pull_back, Differences) for piece in pieces):
             self.eps = self.eps**0.75  # which covers the differences' error, ε^(2/3), at a stall
         self.reading: Reading | None = None
+        self.may_ignore_parts = bool(pieces)
 
     def evaluate(self, x: Parts, graph: bool = False) -> tuple[Number, Parts, Product | None]:
         if not self.pieces:
@@ -77,7 +78,8 @@ class Augmented(Objective):
                 reading.estimates.append(estimate.detach())
                 reading.smoothed.append(smoothed)
                 if piece.part is not None:
-                    gradient.add(piece.part, estimate)
+                    units = unknowns.units
+                    gradient.add(piece.part, estimate * units[piece.part] if units else estimate)
                 elif piece.pull_back is not None:
                     gradient.add_all(piece.pull_back(x, estimate))
                 else:

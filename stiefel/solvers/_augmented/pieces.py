@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._numerics.vectors import dot
+from ..._numerics.vectors import dot, gaussian
 from ...penalties import L21, Box, Term, _Norm, _Sum
 from .._space import Parts, Space
 from .._unknowns import Function, Unknowns
@@ -49,7 +49,7 @@ class Piece:
     def values(self, unknowns: Unknowns, x: Parts, given: Any = None) -> Tensor:
         """c(x). Autograd follows it if `given` is `x` in the form of x0, with leaves for parts."""
         if self.part is not None:
-            return x[self.part]
+            return unknowns.times_units(x)[self.part]
         if given is None or self.pull_back is not None:
             return _as_values(self.function(unknowns.export(x)), x[0], self.name).detach()
         values = _as_values(self.function(given), x[0], self.name)
@@ -58,6 +58,17 @@ class Piece:
                 f"the value of {self.name} is detached from x: use only torch operations"
             )
         return values
+
+    def random_slope(self, unknowns: Unknowns, x: Parts, seed: int) -> Parts:
+        """The gradient of a random combination of the values."""
+        with torch.enable_grad():
+            leaves = x if unknowns.numpy else [a.detach().requires_grad_() for a in x]
+            given = None if unknowns.numpy else unknowns.pack(unknowns.tensors(leaves))
+            c = self.values(unknowns, leaves, given)
+        weights = gaussian(c, torch.Generator().manual_seed(seed))
+        if self.pull_back is not None:
+            return self.pull_back(x, weights)
+        return torch.autograd.grad(c, leaves, weights, True, materialize_grads=True)
 
     def respond(self, c: Tensor) -> tuple[Tensor, float]:
         """The next multiplier, which is the gradient in c of the smoothed term, and its value."""

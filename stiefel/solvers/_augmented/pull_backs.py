@@ -43,7 +43,7 @@ def by_jacobian(unknowns: Unknowns, jac: Function, name: str) -> PullBack:
             rows = rows.reshape(len(weights), -1)
             image = torch.from_numpy(weights @ (rows.conj() if w.is_complex() else rows))
             pulled.append((image if a.is_complex() else image.real).to(a.dtype).view(a.shape))
-        return pulled
+        return unknowns.times_units(pulled)
 
     return pull_back
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..._numerics.vectors import norm
 from .._goal import Goal, Method
 from .._kinks import noting_kinks
 from .._methods.proximal import PenalizedModel
@@ -26,12 +25,12 @@ _UNMET = (
     "it. Try other starts (restarts=). If all end so, the constraints may contradict each other"
 )
 _UNSETTLED = (
-    "precision ran out before the answer could be certified, though it may be close: the largest "
-    "violation is {:.1e}. Use double precision, or leave out constraints that follow from others"
+    "precision ran out before the answer could be certified: the problem is degenerate here, as "
+    "when a constraint follows from others, or badly conditioned"
 )
 _INEXACT = (
-    "the answer is stationary, but no point beside it has its zeros and bounds exactly: use double "
-    "precision, or pass of=lambda x: x to do without that"
+    "the answer is stationary, but no point beside it has its zeros and bounds exactly: pass "
+    "of=lambda x: x to do without that"
 )
 
 
@@ -73,11 +72,22 @@ class TermSolver:
             return self._by_proximal(x, goal)
         if not warm:
             set_scales(self.objective, self.space, x)
+        if not warm and goal.escape_saddles and self._is_poised(x):
+            flat = self.space.flatten(x)
+            typical = self.space.norm(flat) / len(flat) ** 0.5 or 1.0
+            x = self.space.move(x, self.space.tangent(x, self.space.jitter(flat) * (typical / 10)))
+            set_scales(self.objective, self.space, x)
         model = AugmentedModel(self.objective, self.space, x)
         rounds = Rounds(model, lambda model, goal: self.descend(model, self.methods, goal))
         end = rounds.run(goal, warm)
         self.scale = model.steepness * model.size
         return self._finish(model, end, rounds) if end.point.finite else end
+
+    def _is_poised(self, x: Parts) -> bool:
+        """Whether the pieces pull on `x` and only symmetry holds it, as at a violation's peak."""
+        point = AugmentedModel(self.objective, self.space, x).evaluate(x)
+        still = point.grad_norm <= 1e3 * self.objective.eps * self.space.norm(point.egrad)
+        return still and any(estimate.any() for estimate in point.reading.estimates)
 
     def _by_proximal(self, x: Parts, goal: Goal) -> Outcome:
         """Also leaves the pieces as rounds would, for the look."""
@@ -99,7 +109,7 @@ class TermSolver:
 
     def _finish(self, model: AugmentedModel, end: Outcome, rounds: Rounds) -> Outcome:
         """The outcome at the exact point, with the true value, and words for why it stalled."""
-        objective, space, point = self.objective, self.space, end.point
+        objective, point = self.objective, end.point
         converged, feasible = end.status == Status.CONVERGED, rounds.error <= 1e3 * rounds.allowed
         fun, violation = objective.true_value(point.reading)
         feasible = feasible or violation == 0
@@ -107,8 +117,8 @@ class TermSolver:
         if any(piece.part is not None for piece in objective.pieces):
             allowance = 10 * max(rounds.allowed, rounds.error) * self.scale
             exact = exact_point(model, point, allowance)
-            moved = norm(space.flatten(exact.x) - space.flatten(point.x)) if exact else math.inf
-            if exact and (not converged or moved <= 10 * rounds.allowed**0.5 * model.size):
+            rise = objective.true_value(exact.reading)[0] - fun if exact else math.inf
+            if exact and (not converged or rise <= 100 * allowance + rounds.allowed * abs(fun)):
                 point = replace(exact, grad_norm=point.grad_norm)
                 fun, violation = objective.true_value(exact.reading)
             elif converged:
@@ -116,9 +126,11 @@ class TermSolver:
         if rounds.kinked:
             status, note = Status.STALLED if converged else status, KINK_BESIDE_TERMS
         elif end.status == Status.STALLED and rounds.error > rounds.allowed:
-            note = (_UNSETTLED if feasible else _UNMET).format(violation)
+            note = _UNSETTLED if feasible else _UNMET.format(violation)
         elif end.status == Status.STALLED:
-            note = end.note or (_UNSETTLED.format(violation) if rounds.growth > 1e3 else "")
+            note = end.note or (_UNSETTLED if rounds.growth > 1e3 else "")
+        if note in (_UNSETTLED, _INEXACT) and objective.eps > 1e-10:
+            note += ". Double precision may help"
         return end._replace(
             point=replace(point, fun=fun),
             status=status,

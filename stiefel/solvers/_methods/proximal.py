@@ -62,9 +62,11 @@ class PenalizedModel(Model):
 
     def calibrate(self, point: Point, among: bool = True) -> None:
         super().calibrate(point)
-        self.scale += self.pull
-        self.curved += self.pull
-        self.steepness += self.pull
+        # A huge weight only holds its entry at zero, and must not make the tolerance huge.
+        pull = min(self.pull, 10 * norm(self.space.flatten(self.subgradients)))
+        self.scale += pull
+        self.curved += pull
+        self.steepness += pull
 
     def grad_norm(self, x: Parts, covector: Tensor) -> float:
         return norm(covector)  # the proximal map knows no other metric

@@ -26,19 +26,16 @@ def subgradient(model: Model, goal: Goal) -> Iterates:
     """
     best = model.evaluate(model.x0)
     model.objective.twice = False  # autograd's Hessian shows no kink to the second look
-    if goal.automatic and best.finite:
-        beside = _step(model, best, 0.1 * model.size, random=True)
-        steepest = max(best.grad_norm, beside.grad_norm if beside.finite else 0.0)
-        goal.gtol, goal.automatic = (
-            steepest * (1e-5 if model.objective.eps < 1e-10 else 1e-3),
-            False,
-        )
+    # No gradient is small in itself: the start's may be far steeper than those near the minimum.
+    goal.relative |= goal.automatic
+    goal.gtol, goal.automatic = 0.0 if goal.relative else goal.gtol, False
     yield Iterate(best)
     length, stage = 0.3 * model.size, _STAGE
     while True:
         before = best.fun
         best = yield from _shrink(model, best, length, stage)
-        least = yield from _certify(model, best, goal.gtol)
+        least, enough = yield from _certify(model, best, None if goal.relative else goal.gtol)
+        goal.gtol = enough if least <= enough else goal.gtol
         yield Iterate(replace(best, grad_norm=least))
         if not best.fun < before - model.noise:
             yield Iterate(best, moved=False, stuck=True)
@@ -53,11 +50,10 @@ def _shrink(
     while length > _radius(model, best) / 10:
         points = yield from _steps(model, point, length, stage)
         mean = statistics.fmean(p.fun for p in points) if points else math.inf
-        # The fall, counted in steps that go straight down.
-        fall = (level - mean - model.noise) / (length * (point.grad_norm or math.inf))
-        if stage / 2 < fall < math.inf:
+        straight = length * point.grad_norm  # the fall of one step that goes straight down
+        if mean < best.fun - model.noise - stage / 4 * straight:
             length = min(2 * length, model.longest)
-        elif not fall > 0.05:
+        elif not mean < level - model.noise - straight / 20:
             length /= 2
         best, level = min([best, *points], key=lambda p: p.fun), mean
         # Long steps may have strayed far above the best point.
@@ -73,9 +69,9 @@ def _size(model: Model, point: Point) -> float:
     return max(norm(model.space.flatten(point.x)), 1e-6 * model.size)
 
 
-def _step(model: Model, point: Point, length: float, random: bool = False) -> Point:
+def _step(model: Model, point: Point, length: float) -> Point:
     space = model.space
-    if random or point.grad_norm == 0:
+    if point.grad_norm == 0:
         direction = space.tangent(point.x, space.jitter(point.covector))
     else:
         direction = model.precondition(point, point.covector)
@@ -93,19 +89,28 @@ def _steps(
     return points
 
 
-def _certify(model: Model, center: Point, enough: float) -> Generator[Iterate, None, float]:
-    """The least norm in the convex hull of the subgradients around `center`."""
-    flat, radius = model.space.flatten(center.x), _radius(model, center)
+def _certify(
+    model: Model, center: Point, gtol: float | None
+) -> Generator[Iterate, None, tuple[float, float]]:
+    """The least norm in the convex hull of the subgradients around `center`, and its tolerance.
+
+    Around a minimum that hull holds zero, so without a `gtol` they must cancel to rounding.
+    """
+    space, radius = model.space, _radius(model, center)
+    flat, share = space.flatten(center.x), max(30 * model.objective.eps, 1e-11)
     most = min(8 * len(flat) + 40, _MOST_KEPT, max(_MOST_NUMBERS // len(flat), 8))
     kept, point, least = [center.covector], center, center.grad_norm
+    floor = 4 * model.objective.eps * norm(center.egrad)  # what projecting a gradient leaves
+    enough = floor if gtol is None else gtol
     while len(kept) < most and least > enough:
         count = min(max(len(kept), 8), most - len(kept))
         points = yield from _steps(model, point, radius / 10, count)
-        if not points or norm(model.space.flatten(points[-1].x) - flat) > 10 * radius:
+        if not points or norm(space.flatten(points[-1].x) - flat) > 10 * radius:
             break  # it is on its way elsewhere
-        kept, point = kept + [p.covector for p in points], points[-1]
+        kept, point = kept + [space.cotangent(center.x, p.covector) for p in points], points[-1]
         least = _shortest(kept)
-    return least
+        enough = max(floor, share * max(map(norm, kept))) if gtol is None else gtol
+    return least, enough
 
 
 def _shortest(vectors: Sequence[Tensor]) -> float:
