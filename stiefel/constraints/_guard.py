@@ -9,9 +9,11 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -74,15 +76,17 @@ def guard_step(
     params = [p for group in optimizer.param_groups for p in group["params"]]
     guard = _guards.setdefault(optimizer, _Guard())
     guard.idle = is_idle(optimizer, (p.grad for p in params)) if idle is None else idle
+    faults: dict[str, list[_Suspect]] = {}
     if (seen := [_holders.count(), guard.idle, *map(id, params)]) != guard.seen:
         if guard.idle and guard.seen[1:2] != [True]:  # it may have been left behind just now
             for suspect in guard.suspects.values():
                 suspect.chances = 2
         guard.seen, guard.held = seen, set(seen[2:])
         guard.find_suspects(params, kept, modules)
+        if spoilt := guard.frozen_and_off():
+            faults["frozen"] = spoilt
     enforcer = getattr(optimizer, "_stiefel_enforcer", None)
     in_any_optimizer = _holders.InOptimizers()
-    faults: dict[str, list[_Suspect]] = {}
     for suspect in guard.suspects.values():
         fault = suspect.missed(in_any_optimizer) if suspect.place is None else None
         if kept is None or suspect.place is not None:
@@ -117,6 +121,7 @@ class _Guard:
         held: the ids of the optimizer's parameters.
         since: the count of records when it was built, if it is one of ours.
         idle: whether it has no new gradients, as when a reloaded model has left it behind.
+        vetted: the frozen weights that it has looked at.
     """
 
     def __init__(self) -> None:
@@ -125,6 +130,24 @@ class _Guard:
         self.held: set[int] = set()
         self.suspects: dict[tuple[Mark, int | None], _Suspect] = {}
         self.idle = False
+        self.vetted: weakref.WeakSet[Mark] = weakref.WeakSet()
+
+    def frozen_and_off(self) -> list["_Suspect"]:
+        """The frozen weights that are off their manifolds. Each is looked at once."""
+        found = []
+        for mark in (mark for holder in _holders.alive() for mark in holder.marks.values()):
+            weight = stored(mark.weight())
+            if mark.told or mark in self.vetted or weight is None or weight.requires_grad:
+                continue
+            self.vetted.add(mark)
+            if is_sharded(weight) or is_recording(weight):
+                continue
+            suspect = _Suspect(mark, None)
+            with suppress(TypeError, ValueError, IndexError, RuntimeError):  # it no longer fits
+                suspect.residual = residual_of(weight, mark.constraint)
+                if suspect.residual > mark.constraint.geometry.tolerance(torch.bfloat16):
+                    found.append(suspect)
+        return found
 
     def find_suspects(
         self,
@@ -145,6 +168,8 @@ class _Guard:
         held = set()
         for place, param in enumerate(params):
             if (mark := _holders.mark_of(param)) is None:
+                continue
+            if not mark.applies_to(param):
                 continue
             mark.trained = True
             held.add(mark)
@@ -279,6 +304,9 @@ _MESSAGES = {
     "free, call stiefel.unconstrain before replacing the module",
     "unrestored": _OFF + "free, though it seems to have been saved constrained: call "
     "keep_constraints(model, folder, adapter_name) with its adapter's folder",
+    "frozen": "{names} is frozen and not on {manifold} (residual {residual:.1e}), as loading, "
+    "initialising or merging an adapter can leave it: call stiefel.project_(model), or "
+    "stiefel.unconstrain to leave it free",
     "missed": "{names} is not being trained, since neither this {optimizer} nor any other "
     "optimizer holds it: build the optimizer afterwards, call add_param_group, or if it "
     "should not train, freeze it with requires_grad_(False)",
@@ -302,7 +330,7 @@ def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: st
         # An optimizer that a reloaded model has left behind holds weights of the same shapes.
         is_alike = shapes <= Counter(p.shape for p in around)
         is_reloaded = fault == "missed" and guard.idle and is_alike and not suspect.mark.trained
-        unsure = suspect.place is None and fault in ("gone", "missed") and not is_reloaded
+        unsure = suspect.place is None and fault in ("gone", "missed", "frozen") and not is_reloaded
         if unsure and guard.held.isdisjoint(map(id, around)):
             suspect.wait = suspect.left = sys.maxsize  # it belongs to another model
             continue

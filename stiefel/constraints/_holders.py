@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._base.internals import has_values, own_modules, own_parameters
 from .._base.names import plain_name
-from ._layout import Constraint, is_sharded, stored
+from ._layout import Constraint, is_sharded, local, stored
 from ._residuals import warn_if_saved_off
 
 _alive: weakref.WeakValueDictionary[int, "Holder"] = weakref.WeakValueDictionary()
@@ -50,6 +50,7 @@ class Mark:
         trained: whether any optimizer has taken a step with it.
         waiting: whether an optimizer has stopped asking about it, as it was in no model of its.
         successor: the mark of the free weight that has taken its place.
+        corner: the first row of the weight that it has replaced, if that had another shape.
         residual: that of an optimizer's first look, until any optimizer has had a second.
     """
 
@@ -63,6 +64,11 @@ class Mark:
         self.told = self.trained = self.waiting = False
         self.residual: float | None = None
         self.successor: Mark | None = None
+        self.corner: Tensor | None = None
+
+    def applies_to(self, param: Tensor) -> bool:
+        """Whether `param` has, or at its first step had, the `corner` that it must begin with."""
+        return self.corner is None or self.trained or _begins_with(param, self.corner)
 
     def weight(self) -> Any:
         """What its module has in the weight's place now, or None."""
@@ -98,27 +104,26 @@ def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
             if mark_of(successor) or not has_values(successor):
                 continue
             # A wrapper, such as PEFT's for `modules_to_save`, holds its copy under another name.
-            in_place = place == key and mark.holder() and _continues(successor, param)
-            if in_place or _is_copy(successor, param):
-                mark_free(successor, place, mark.constraint, "orphaned")
-            if in_place:
-                mark.successor = mark_of(successor)
+            in_place = place == key and mark.holder()
+            if not (in_place or _is_copy(successor, param)):
+                continue
+            heir = mark_free(successor, place, mark.constraint, "orphaned")
+            if successor.shape != param.shape:  # a fresh head, unless it gets the old values
+                heir.corner = local(param.detach()).to_dense()[:1].clone()
+            if in_place and (successor.shape == param.shape or _begins_with(successor, param)):
+                mark.successor = heir
 
 
-def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> None:
+def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> Mark:
     """Have the guard watch a weight that seems to have lost its constraint."""
     note_change()
     vars(param)[_MARK] = mark = Mark(None, name.rpartition(".")[2], constraint, name)
     mark.unheld = unheld
+    return mark
 
 
 def _is_copy(new: Tensor, old: Tensor) -> bool:
     return new.shape == old.shape and _begins_with(new, old)
-
-
-def _continues(new: Tensor, old: Tensor) -> bool:
-    """Whether `new` has the shape of `old`, or begins with its values. A fresh head has neither."""
-    return new.shape == old.shape or _begins_with(new, old)
 
 
 def _begins_with(new: Tensor, old: Tensor) -> bool:

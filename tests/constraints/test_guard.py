@@ -276,8 +276,8 @@ def test_a_new_head_of_another_shape_is_free_and_a_resized_one_is_told_of():
     resized, fresh = copy.deepcopy(model), nn.Linear(6, 5)
     model[2] = copy.deepcopy(fresh)
     train(model, stiefel.StiefelAdamW(model))
-    fresh.weight.data[:3] = resized[2].weight
-    resized[2] = fresh
+    old, resized[2] = resized[2], fresh
+    fresh.weight.data[:3] = old.weight
     with told(r"2\.weight is not on Stiefel"):
         train(resized, stiefel.StiefelAdamW(resized))
 
@@ -345,6 +345,16 @@ def test_a_probe_on_the_features_of_a_trained_model_is_no_fault():
         model[2](features).square().sum().backward()
         optimizer.step()
     assert model[0].weight.grad is not None  # from its own training
+
+
+@pytest.mark.parametrize(
+    "make", [*OPTIMIZERS, lambda model: torch.optim.SGD(model[2].parameters())]
+)
+def test_a_frozen_weight_that_is_off_its_manifold(make):
+    model = stiefel.constrain(network(), "2.weight")
+    nn.init.xavier_normal_(model[0].requires_grad_(False).weight)
+    with told(r"^0\.weight is frozen and not on Stiefel.*project_"):
+        train(model, make(model), steps=1)
 
 
 def test_our_step_stops_asking_about_an_average():
