@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 
 from .._base.devices import is_recording
 from .._base.internals import has_values, never_compiled, version, watch_all_optimizers
-from .._base.warn import warn_the_user
 from . import _holders
+from ._complaints import complain
 from ._holders import Mark
 from ._layout import Constraint, is_sharded, stored
 from ._residuals import residual_limit, residual_of
@@ -28,16 +28,7 @@ from ._residuals import residual_limit, residual_of
 # Steps between two looks at a weight that stays on its manifold. Every wait is odd, so that the
 # looks don't keep pace with a loop that projects after each second step.
 _LONGEST_WAIT = 63
-_ENFORCE = (
-    "call stiefel.enforce(optimizer, model) before training, or stiefel.project_(model) after "
-    "each step"
-)
-_ALSO_ENFORCE = (
-    "call stiefel.enforce(optimizer, model) with the model that holds it. If you have, something "
-    "else wrote to the weight: call stiefel.project_(model) after that"
-)
 _SEEN = "_stiefel_seen"  # on a gradient: the version that each asker last saw
-_FROM_MODULE = "give the optimizer the model itself, or its groups and module=model"
 
 _guards: weakref.WeakKeyDictionary[Optimizer, "_Guard"] = weakref.WeakKeyDictionary()
 
@@ -94,8 +85,7 @@ def guard_step(
         if fault:
             faults.setdefault(fault, []).append(suspect)
     for fault, suspects in faults.items():
-        remedy = _ALSO_ENFORCE if enforcer else _ENFORCE
-        _tell(optimizer, fault, suspects, remedy if kept is None else _FROM_MODULE)
+        _tell(optimizer, fault, suspects)
     return any(s.place is not None or s.chances for s in guard.suspects.values())
 
 
@@ -167,9 +157,7 @@ class _Guard:
         found: list[tuple[Mark, int | None]] = []
         held = set()
         for place, param in enumerate(params):
-            if (mark := _holders.mark_of(param)) is None:
-                continue
-            if not mark.applies_to(param):
+            if (mark := _holders.mark_of(param)) is None or not mark.applies_to(param):
                 continue
             mark.trained = True
             held.add(mark)
@@ -236,7 +224,7 @@ class _Suspect:
         return None if _is_held(param) or param in in_any_optimizer else "missed"
 
     def fault(self, params: list[Tensor], enforcer: Any) -> str | None:
-        """Count a step. Returns the key in `_MESSAGES` of what has gone wrong, if anything has."""
+        """Count a step. Returns what has gone wrong, if anything has, as `complain` calls it."""
         mark, holder = self.mark, self.mark.holder()
         if mark.told:
             return None
@@ -296,32 +284,7 @@ def _is_held(param: Tensor) -> bool:
     return any(id(param) in _guards[each].held for each in optimizers if each is not None)
 
 
-_OFF = "{names} is not on {manifold} (residual {residual:.1e}), since {optimizer} trains it "
-_MESSAGES = {
-    "moved": _OFF + "without its constraint: {remedy}",
-    "orphaned": _OFF + "without its constraint, which was on a module that has been replaced, as "
-    "torch.fx and resizing do: call stiefel.constrain on the new model, and {remedy}. To train it "
-    "free, call stiefel.unconstrain before replacing the module",
-    "unrestored": _OFF + "free, though it seems to have been saved constrained: call "
-    "keep_constraints(model, folder, adapter_name) with its adapter's folder",
-    "frozen": "{names} is frozen and not on {manifold} (residual {residual:.1e}), as loading, "
-    "initialising or merging an adapter can leave it: call stiefel.project_(model), or "
-    "stiefel.unconstrain to leave it free",
-    "missed": "{names} is not being trained, since neither this {optimizer} nor any other "
-    "optimizer holds it: build the optimizer afterwards, call add_param_group, or if it "
-    "should not train, freeze it with requires_grad_(False)",
-    "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
-    "built, as resizing, assign=True, to_empty and fully_shard do: build the optimizer afterwards",
-    "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "
-    "its constraint: leave out pruning, weight_norm or a parametrization of that weight, and use "
-    "fully_shard in place of FullyShardedDataParallel",
-    "reshaped": "{names} no longer fits {manifold}, so {optimizer} trains it without its "
-    "constraint: call stiefel.constrain on it again, and use fully_shard in place of "
-    "FullyShardedDataParallel",
-}
-
-
-def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: str) -> None:
+def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect]) -> None:
     """Warn once of these weights, which have one fault."""
     places, names, guard = _holders.Places(), [], _guards[optimizer]
     shapes = Counter(p.shape for group in optimizer.param_groups for p in group["params"])
@@ -336,17 +299,7 @@ def _tell(optimizer: Optimizer, fault: str, suspects: list[_Suspect], remedy: st
             continue
         suspect.mark.told = True
         names.append(places.name(suspect.mark.successor or suspect.mark))
-    if not names:
-        return
-    first = suspects[0]
-    if first.place is None:
-        remedy = "give the optimizer the weight itself and not a copy, and " + remedy
-    others = f" (like {len(names) - 1} more, such as {names[-1]})" if len(names) > 1 else ""
-    message = _MESSAGES[fault].format(
-        names=names[0] + others,
-        manifold=first.mark.constraint.geometry.name,
-        residual=first.residual,
-        optimizer=type(optimizer).__name__,
-        remedy=remedy,
-    )
-    warn_the_user(message)
+    if names:
+        first = suspects[0]
+        manifold, is_held = first.mark.constraint.geometry.name, first.place is not None
+        complain(fault, names, optimizer, manifold, first.residual, is_held)

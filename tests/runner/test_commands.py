@@ -102,13 +102,22 @@ def test_plots_of_a_run_and_of_a_comparison(plotting):
 
 
 @pytest.mark.parametrize(
-    "name", ["sparse_pca", "joint_diagonalization", "total_energy", "procrustes"]
+    "name",
+    [
+        "sparse_pca",
+        "joint_diagonalization",
+        "total_energy",
+        "procrustes",
+        "robust_pca",
+        "dictionary_learning",
+        "packing problem.dimension=4",
+    ],
 )
 def test_pictures(cli, name, monkeypatch):
     from stiefel.runner import _plots
 
     monkeypatch.setattr(_plots, "convergence", lambda folders, path: path)
-    cli.run(name, "optimizer.steps=2")
+    cli.run(*name.split(), "optimizer.steps=2")
     assert cli("plot", "out").status == 0
     assert is_drawn("out/solution.png")
 
