@@ -161,7 +161,9 @@ def minimize(
         with closing(record), _quiet(space):
             if batch_dims and objective.autograd:
                 objective.require_independence(_scattered(space, first))
-            result = Search(methods, record).run(first, goal, restarts, generator)
+            result = Search(methods, method is not None, record).run(
+                first, goal, restarts, generator
+            )
     if is_followed:
         return _differentiable(result, objective, space)
     return result
@@ -220,8 +222,8 @@ def _for_terms(
     penalties = plain_penalties(pieces, len(x))
     if methods[0].name == "proximal" and penalties is None:
         raise ValueError("method 'proximal' takes only an L1 or L21 on x itself: leave method out")
-    if may_choose and pieces and suits(penalties, space, x):
-        return [_METHODS["proximal"], *methods]
+    if pieces and (methods[0].name == "proximal" or (may_choose and suits(penalties, space, x))):
+        return [_METHODS[name] for name in ("proximal", "lbfgs", "trust-region")]
     return methods
 
 

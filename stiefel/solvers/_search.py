@@ -28,10 +28,13 @@ _UNIT_CHANGES = 3
 
 
 class Search:
-    """Runs the `methods` from each start. Any after the proximal one serve uneven unknowns."""
+    """Runs the `methods` from each start. Any after the proximal one serve uneven unknowns.
 
-    def __init__(self, methods: list[Method], record: Record) -> None:
-        self.methods, self.record = methods, record
+    If the user has named that one, they only check its answer.
+    """
+
+    def __init__(self, methods: list[Method], is_named: bool, record: Record) -> None:
+        self.methods, self.is_named, self.record = methods, is_named, record
         self.objective, self.space = record.objective, record.space
         self.nit: Any = 0
         self.has_begun = self.depends_on_bases = False
@@ -42,7 +45,7 @@ class Search:
         for start in range(restarts + 1):
             x = restart(manifolds, first, start, generator, self.space.batched) if start else first
             self.record.start = start
-            end = self._solve_in_units(x, goal)._replace(start=start)
+            end = self._solve_from(x, goal)._replace(start=start)
             best = end if best is None else end.where(_beats(end, best, self.model.noise), best)
             cut_short = (end.status == Status.CALLBACK) | (end.status == Status.MAX_TIME)
             late = start < restarts and goal.out_of_time()
@@ -59,14 +62,28 @@ class Search:
         pairs = zip(self.space.factors, first, strict=True)
         return self._result(best, not restarts and any(f.two_sided(x) for f, x in pairs))
 
-    def _solve_in_units(self, x: Parts, goal: Goal) -> Outcome:
-        """Solve in units that suit the start, and go on in others if the answer calls for them."""
-        objective, unknowns = self.objective, self.objective.unknowns
-        smooth = [method for method in self.methods if method.name != "proximal"]
-        usual = self.methods[:1] if self.methods[0].name == "proximal" else self.methods
-        in_need = isinstance(objective, Augmented) or self.methods[0].name == "subgradient"
+    def _solve_from(self, x: Parts, goal: Goal) -> Outcome:
+        """One start's end. A method's tolerance can't be trusted on uneven unknowns."""
+        objective, first = self.objective, self.methods[0]
+        smooth = self.methods[1:] if first.name == "proximal" else self.methods
+        usual = [first] if first.name == "proximal" else self.methods
+        in_need = isinstance(objective, Augmented) or first.name == "subgradient"
         if not (in_need and smooth and goal.automatic and objective.precondition is None):
             return self._solve(x, usual, goal)
+        if not (self.is_named and first.name == "proximal"):
+            return self._solve_in_units(x, usual, smooth, goal)
+        end = self._solve(x, usual, goal)
+        if end.status == Status.CONVERGED and uneven_units(objective, self.space, end.point.x):
+            other = self._solve_in_units(end.point.x, smooth, smooth, goal)
+            margin = objective.eps**0.5 * (abs(end.point.fun) + abs(other.point.fun))
+            return other if other.point.fun < end.point.fun - margin else end
+        return end
+
+    def _solve_in_units(
+        self, x: Parts, usual: list[Method], smooth: list[Method], goal: Goal
+    ) -> Outcome:
+        """Solve in units that suit the start, and go on in others if the answer calls for them."""
+        objective, unknowns = self.objective, self.objective.unknowns
         end, spent = None, self.nit
         for _ in range(_UNIT_CHANGES):
             units = uneven_units(objective, self.space, x)

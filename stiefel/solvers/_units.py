@@ -32,7 +32,7 @@ def uneven_units(objective: Objective, space: Space, x: Parts) -> Parts | None:
             partial(p.random_slope, objective.unknowns) for p in objective.pieces if p.function
         )
         found += [_of_values(slope, space, x) for slope in slopes]
-    linear = _by_entry(space, x, [factor.linear for factor in space.factors])
+    linear = _linear(space, x)
     sensitivity = torch.stack([_relative(s, linear) for s in found]).amax(0)
     known = sensitivity[sensitivity > 0]
     if not len(known) or known.max() < _UNEVEN * known.min():
@@ -56,13 +56,18 @@ def _of_fun(objective: Objective, space: Space, x: Parts) -> Tensor:
 
     flat = space.flatten(x)
     here, d, known = gradient(flat), torch.ones_like(flat), torch.zeros_like(flat, dtype=torch.bool)
+    # Along a curved part, even a constant gradient turns.
+    bending = torch.where(_linear(space, x), 0, _typical([here]) / 10)
     for sweep in range(_SWEEPS):
         steps = (_step(space, x, d, _PROBES * sweep + k) for k in range(_PROBES))
-        rows = _typical([gradient(flat + step) - here for step in steps]) / d
+        rows = (_typical([gradient(flat + step) - here for step in steps]) + bending) / d
+        if sweep < 2 and (unseen := (rows == 0) & (here != 0)).any():
+            d = torch.where(unseen, d / 1000, d)  # rounding may have hidden so short a step
+            continue
         if not (changes := rows[rows > 0]).numel():
             break
         known = known | (rows > 0)
-        if changes.max() < (10 if sweep else _UNEVEN) * changes.min():
+        if changes.max() < (_UNEVEN if (d == 1).all() else 10) * changes.min():
             break
         d = d * torch.where(rows > 0, rows / changes.median(), 1).sqrt()
     return d * known
@@ -76,10 +81,14 @@ def _of_values(slope: Callable[[Parts, int], Parts], space: Space, x: Parts) -> 
 
 
 def _step(space: Space, x: Parts, d: Tensor, seed: int) -> Tensor:
-    """A random tangent vector, about a tenth of each part when that is measured with weights d."""
-    flat = space.flatten(x)
-    sizes = [(a.square().mean().sqrt().item() or 1.0) / 10 for a in (flat * d).split(space.sizes)]
-    return space.tangent(x, space.jitter(flat, seed) * _by_entry(space, x, sizes) / d)
+    """A random tangent vector whose entries, times d, are about a tenth of those of x.
+
+    Curved parts set that size if there are any, since a linear one may lie anywhere.
+    """
+    flat, curved = space.flatten(x), ~_linear(space, x)
+    entries = (flat * d)[curved] if curved.any() else flat * d
+    size = entries.square().mean().sqrt().item() or 1.0
+    return space.tangent(x, space.jitter(flat, seed) * (size / 10) / d)
 
 
 def _typical(vectors: list[Tensor]) -> Tensor:
@@ -94,8 +103,7 @@ def _relative(sensitivity: Tensor, linear: Tensor) -> Tensor:
     return torch.where(linear, relative, known)
 
 
-def _by_entry(space: Space, x: Parts, values: list[bool] | list[float]) -> Tensor:
-    """A flat vector that has each part's value in all its entries."""
-    dtype = torch.bool if isinstance(values[0], bool) else x[0].dtype.to_real()
-    pairs = zip(space.sizes, values, strict=True)
-    return torch.cat([torch.full((n,), v, dtype=dtype, device=x[0].device) for n, v in pairs])
+def _linear(space: Space, x: Parts) -> Tensor:
+    """For each entry of a flat vector, whether its part is linear."""
+    pairs = zip(space.sizes, space.factors, strict=True)
+    return torch.cat([torch.full((n,), factor.linear, device=x[0].device) for n, factor in pairs])

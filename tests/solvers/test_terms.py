@@ -141,6 +141,23 @@ def test_a_small_entry_that_matters_is_not_made_zero(penalty, dtype, unit):
     assert result.x[2] == 0
 
 
+@pytest.mark.parametrize("method", [None, "proximal"])
+@pytest.mark.parametrize("unit", [1e-6, 1e8])
+def test_a_free_part_in_other_units_than_a_curved_one(unit, method):
+    g = torch.tensor([2, -1, 0.3, 0.8])
+    shrunk = torch.nn.functional.softshrink(g)
+    result = minimize(
+        lambda x, y: (y / unit - g).square().sum() / 2 - g @ x,
+        (torch.ones(4), torch.zeros(4)),
+        (Sphere(), Euclidean()),
+        penalty=(L1(0.5), L1(0.5 / unit)),
+        method=method,
+    )
+    assert result.success
+    torch.testing.assert_close(result.x[0], shrunk / shrunk.norm(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(result.x[1] / unit, shrunk, rtol=0, atol=1e-4)
+
+
 def test_a_huge_weight_does_not_loosen_the_tolerance():
     d, weights = torch.arange(1.0, 6), torch.tensor([1e4, 0, 0, 0, 0])
     result = minimize(lambda x: x @ (d * x), torch.ones(5), Sphere(), penalty=L1(weights))

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ..._numerics.vectors import norm
@@ -153,5 +154,8 @@ def _error(piece: Piece, c: Tensor, gap: Tensor, unit: Tensor) -> float:
     term = piece.term
     if not piece.is_set and (value := term.value(c)).isfinite():
         excess = value - term._respond(c, piece.multiplier, piece.rho)[1]
-        return (excess / (piece.rho * piece.spread * unit).sum()).item() * piece.growth
+        size = (piece.rho * piece.spread * unit).sum().item() / piece.growth
+        # A far translation inflates that size. So the value counts too, down to its rounding.
+        share, floor = (1e4, 1e-3) if c.dtype.to_real() == torch.float64 else (1e2, 3e-2)
+        return excess.item() / min(size, max(share * abs(value.item()), floor * size))
     return (gap / unit).max().item()

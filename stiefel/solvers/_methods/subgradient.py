@@ -62,7 +62,10 @@ def _shrink(
 
 
 def _radius(model: Model, point: Point) -> float:
-    return math.sqrt(model.objective.eps) * _size(model, point)
+    """That of the certificate. A far translation must not widen it for a rotation beside it."""
+    eps, size = model.objective.eps, _size(model, point)
+    bounded = [norm(x) for f, x in zip(model.space.factors, point.x, strict=True) if f.fixed_norm]
+    return max(math.sqrt(eps) * min([size, *bounded]), 30 * eps * size)
 
 
 def _size(model: Model, point: Point) -> float:
