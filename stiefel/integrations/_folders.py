@@ -6,9 +6,10 @@ file beside it: what `get_constraints` gives, less other adapters, with its name
 
 import json
 from contextlib import suppress
+from functools import reduce
 from itertools import permutations, product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -69,6 +70,39 @@ def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None)
     if missing:
         warn_the_user(f"the model lacks the constrained {', '.join(missing[:3])}")
     set_constraints(model, {"format": FORMAT, "constraints": found})
+
+
+def is_kept(model: nn.Module) -> bool:
+    """Whether `keep_constraints` has had it, so that its own record is newer than its config."""
+    saver = getattr(vars(model).get("save_pretrained"), "func", None)
+    return getattr(saver, "__name__", None) == "_save"
+
+
+def warn_of_unrestored(model: nn.Module) -> None:
+    """Warn if a loaded model within `model` would train a weight that was saved constrained."""
+    kept, configs = {param for _, param, _ in constrained(model)}, set()
+    for part in model.modules():
+        config = vars(part).get("config")
+        if not hasattr(type(part), "save_pretrained") or config is None or id(config) in configs:
+            continue
+        configs.add(id(config))  # which its own parts share
+        spec = None if is_kept(part) else getattr(config, KEY, None)
+        prefix = f"{getattr(part, 'base_model_prefix', '')}."
+        for name in entries_of(spec) if spec else ():
+            forms = name, prefix + name, name.removeprefix(prefix)  # it may have another head now
+            weights = (_attribute(part, form) for form in forms)
+            if any(w is not None and w.requires_grad and w not in kept for w in weights):
+                return warn_the_user(
+                    f"{name} of the {type(part).__name__} was saved constrained, and will "
+                    "train free: call keep_constraints on that model before wrapping it"
+                )
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    """By a dotted name, which also finds the weight of a layer that PEFT has wrapped. Or None."""
+    return reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), cast(Any, module)
+    )
 
 
 def watch_free_adapters(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from ..constraints._json import entries_of, get_constraints, set_constraints, wa
 from ..constraints._record import constrained
 from ..optim import enforce
 from ..optim._groups import params_of
+from ._folders import warn_of_unrestored
 
 # The two packages are copies of each other, and each knows only its own class as a callback.
 _CALLBACKS = []
@@ -55,6 +56,7 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
         self._trainer.callbacks.sort(key=lambda callback: callback is not self)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        warn_of_unrestored(pl_module)
         if not constrained(pl_module):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "

@@ -4,23 +4,29 @@ import inspect
 import math
 import os
 import sys
-from contextlib import suppress
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
 from .._base.names import unwrapped
-from .._base.warn import warn_the_user
 from ..constraints import residuals
 from ..constraints._clipping import clip_grad_norm_
 from ..constraints._constrain import PROJECTED, impose
 from ..constraints._json import entries_of, get_constraints, warn_of_dropped
 from ..constraints._record import constrained, require_module
 from ..optim import enforce
-from ._folders import FILE, KEY, restore, saved_in, watch_free_adapters, write_adapter
+from ._folders import (
+    FILE,
+    KEY,
+    is_kept,
+    restore,
+    saved_in,
+    warn_of_unrestored,
+    watch_free_adapters,
+    write_adapter,
+)
 
 try:
     import transformers
@@ -59,7 +65,7 @@ def keep_constraints(
                 "folder that was loaded, and saved after keep_constraints or with StiefelCallback"
             )
         restore(inner, specs, adapter_name)
-    elif not _is_kept(inner) and _is_whole(inner) and (spec := getattr(inner.config, KEY, None)):
+    elif not is_kept(inner) and _is_whole(inner) and (spec := getattr(inner.config, KEY, None)):
         restore(inner, [spec])
     watch_free_adapters(inner)
     if hasattr(type(inner), "save_pretrained"):
@@ -95,7 +101,7 @@ class StiefelCallback(transformers.TrainerCallback):
         model = found["model"]
         folder = None if constrained(model) else self._folder or _checkpoint(args, state, model)
         keep_constraints(model, folder)
-        _warn_of_unrestored(model)
+        warn_of_unrestored(model)
         if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
@@ -136,28 +142,6 @@ class StiefelCallback(transformers.TrainerCallback):
     def _give_back_clipping(self, args: Any) -> None:
         if self._max_norm:
             args.max_grad_norm, self._max_norm = self._max_norm, 0.0
-
-
-def _warn_of_unrestored(model: nn.Module) -> None:
-    """Warn if a loaded model within `model` would train a weight that was saved constrained."""
-    kept, configs = {param for _, param, _ in constrained(model)}, set()
-    for part in model.modules():
-        if not isinstance(part, transformers.PreTrainedModel) or id(part.config) in configs:
-            continue
-        configs.add(id(part.config))  # which its own parts share
-        spec = None if _is_kept(part) else getattr(part.config, KEY, None)
-        for name in entries_of(spec) if spec else ():
-            with suppress(AttributeError):
-                if (weight := attrgetter(name)(part)).requires_grad and weight not in kept:
-                    return warn_the_user(
-                        f"{name} of the {type(part).__name__} was saved constrained, and will "
-                        "train free: call keep_constraints on that model before wrapping it"
-                    )
-
-
-def _is_kept(model: nn.Module) -> bool:
-    """Whether `keep_constraints` has had it, so that its own record is newer than its config."""
-    return getattr(vars(model).get("save_pretrained"), "func", None) is _save
 
 
 def _is_whole(model: nn.Module) -> bool:

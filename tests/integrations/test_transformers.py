@@ -13,6 +13,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stiefel
+from stiefel.integrations.lightning import StiefelCallback as LightningCallback
 from stiefel.integrations.transformers import StiefelCallback, keep_constraints
 from tests.helpers import orthogonality_error
 
@@ -79,6 +80,14 @@ def test_a_resized_head_is_told_of_also_in_pefts_copy(tmp_path):
     model = peft.get_peft_model(model, lora_config(r=4, modules_to_save=["lm_head"]))
     with pytest.warns(UserWarning, match=r"lm_head.*weight is not on Stiefel"):
         trainer(stiefel.constrain(model, "*.lora_A.*"), tmp_path, max_steps=3).train()
+
+
+def test_a_backbone_that_was_saved_under_a_head_is_told_of_by_lightnings_callback(tmp_path):
+    keep_constraints(stiefel.constrain(gpt(), PATTERN)).save_pretrained(tmp_path)
+    backbone = transformers.AutoModel.from_pretrained(tmp_path)
+    module = torch.nn.Sequential(backbone, stiefel.nn.OrthogonalLinear(16, 2))
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="train free"):
+        LightningCallback().on_fit_start(None, module)
 
 
 def test_resuming_with_only_some_of_the_constraints_warns(tmp_path):
