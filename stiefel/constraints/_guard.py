@@ -22,7 +22,7 @@ from .._base.internals import has_values, never_compiled, version, watch_all_opt
 from . import _holders
 from ._complaints import complain
 from ._holders import Mark
-from ._layout import Constraint, is_sharded, stored
+from ._layout import Constraint, is_sharded, local, stored
 from ._residuals import residual_limit, residual_of
 
 # Steps between two looks at a weight that stays on its manifold. Every wait is odd, so that the
@@ -99,8 +99,12 @@ def _is_new(grad: Tensor | None, asker: object) -> bool:
     if grad is None or grad.is_inference():
         return grad is not None
     seen = vars(grad).setdefault(_SEEN, {})
-    before, seen[id(asker)] = seen.get(id(asker)), version(grad)
-    return before != version(grad)
+    now = version(grad)
+    if is_sharded(grad):  # FSDP2 accumulates in the shard itself
+        with torch.no_grad():
+            now += version(local(grad))
+    before, seen[id(asker)] = seen.get(id(asker)), now
+    return before != now
 
 
 class _Guard:
