@@ -37,6 +37,7 @@ _guards: weakref.WeakKeyDictionary[Optimizer, "_Guard"] = weakref.WeakKeyDiction
 def start_guarding() -> None:
     watch_all_optimizers(_before_any_step)
     nn.modules.module.register_module_module_registration_hook(_holders.pass_marks_on)
+    nn.modules.module.register_module_parameter_registration_hook(_holders.follow_mark)
 
 
 def note_built(optimizer: Optimizer) -> None:

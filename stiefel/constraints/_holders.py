@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from ._residuals import warn_if_saved_off
 _alive: weakref.WeakValueDictionary[int, "Holder"] = weakref.WeakValueDictionary()
 _count = 0
 _MARK = "_stiefel_mark"
+_FREE = "_stiefel_free"
 
 
 def count() -> int:
@@ -107,19 +109,53 @@ def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
             in_place = place == key and mark.holder()
             if not (in_place or _is_copy(successor, param)):
                 continue
-            heir = mark_free(successor, place, mark.constraint, "orphaned")
+            heir = mark_free(new, place, mark.constraint, "orphaned")
             if successor.shape != param.shape:  # a fresh head, unless it gets the old values
                 heir.corner = local(param.detach()).to_dense()[:1].clone()
             if in_place and (successor.shape == param.shape or _begins_with(successor, param)):
                 mark.successor = heir
 
 
-def mark_free(param: Tensor, name: str, constraint: Constraint, unheld: str) -> Mark:
+def mark_free(module: nn.Module, name: str, constraint: Constraint, unheld: str) -> Mark:
     """Have the guard watch a weight that seems to have lost its constraint."""
-    note_change()
-    vars(param)[_MARK] = mark = Mark(None, name.rpartition(".")[2], constraint, name)
-    mark.unheld = unheld
-    return mark
+    place, _, key = name.rpartition(".")
+    owner = module.get_submodule(place)
+    free = vars(owner)[_FREE] = _FreeWeights(own_parameters(owner))
+    return free.mark(key, name, constraint, unheld)
+
+
+def follow_mark(module: nn.Module, name: str, param: Tensor | None) -> None:
+    """As a module takes a marked weight, see that its copies have the mark too.
+
+    Quantization and `torch.fx` hand a weight to a new module, and leave the record on the old one.
+    """
+    if param is not None and not torch.compiler.is_compiling() and mark_of(param):
+        vars(module)[_FREE] = _FreeWeights(own_parameters(module))
+
+
+@dataclass(eq=False)
+class _FreeWeights:
+    """Lives on a module with marked free weights, to mark those of its deep copies as well."""
+
+    parameters: dict[str, Any]
+
+    def mark(self, key: str, label: str, constraint: Constraint, unheld: str) -> Mark:
+        note_change()
+        vars(stored(self.parameters[key]))[_MARK] = mark = Mark(None, key, constraint, label)
+        mark.unheld = unheld
+        return mark
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FreeWeights":
+        twin = _FreeWeights(deepcopy(self.parameters, memo))
+        for key, param in self.parameters.items():
+            mark = None if param is None else mark_of(param)
+            if mark and not mark_of(twin.parameters[key]):  # a copied `Holder` marks its own
+                heir = twin.mark(key, mark.label, mark.constraint, mark.unheld)
+                heir.corner = None if mark.trained else mark.corner
+        return twin
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return OrderedDict, ()  # a saved module that has no constraint loads anywhere
 
 
 def _is_copy(new: Tensor, old: Tensor) -> bool:

@@ -10,6 +10,8 @@ from .._base.precision import full_precision, widen, working
 from .._base.warn import warn_the_user
 from ._layout import Constraint, is_sharded, refuse_flattened, stored
 
+_SAVED_OFF = "_stiefel_saved_off"
+
 
 @torch.no_grad()
 def residual_of(param: Tensor, constraint: Constraint) -> float:
@@ -33,6 +35,11 @@ def residual_limit(param: Tensor, constraint: Constraint, single: float, double:
 def warn_if_saved_off(
     parameters: dict[str, Any], record: dict[str, Constraint], prefix: str
 ) -> None:
+    """Warn of each weight that is off its manifold.
+
+    An average may take the state at every step. So a weight's message keeps its first residual
+    while the weight stays off, and Python shows it once.
+    """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return
     for key, constraint in record.items():
@@ -41,7 +48,10 @@ def warn_if_saved_off(
         if param is None or not has_values(param) or is_sharded(param) or is_flattened(param):
             continue
         residual = residual_of(param, constraint)
-        if not residual <= residual_limit(param, constraint, 1e-4, 1e-5):
+        if residual <= residual_limit(param, constraint, 1e-4, 1e-5):
+            vars(param).pop(_SAVED_OFF, None)
+        else:
+            residual = vars(param).setdefault(_SAVED_OFF, residual)
             remedy = (
                 "call stiefel.project_(model) after averaging or changing it, and train it with "
                 "one of stiefel's optimizers or with stiefel.enforce, since torch.optim's ignore "

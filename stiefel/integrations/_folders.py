@@ -48,7 +48,7 @@ def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None)
     """Set saved constraints, on a model that may have other wrappers, heads and adapters' names."""
     params = {plain_name(n, model): p for n, p in stored_parameters(model).items()}
     own = {param for _, param, _ in constrained(model)}
-    prefix, found, missing = f"{getattr(model, 'base_model_prefix', '')}.", {}, []
+    found, missing = {}, []
     each = [entries_of(spec) for spec in specs]
     saved_names = [spec.get("adapter") for spec in specs]
     for entries, saved in zip(each, saved_names, strict=True):
@@ -57,7 +57,7 @@ def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None)
         live = {old.removeprefix(_PEFT_PREFIX): name for old, name in as_saved.items() if old}
         for name, entry in entries.items():
             bare = plain_name(name).removeprefix(_PEFT_PREFIX)
-            known = [live[n] for n in (bare, prefix + bare, bare.removeprefix(prefix)) if n in live]
+            known = [live[n] for n in _under_any_head(model, bare) if n in live]
             if not known:
                 missing.append(name)
             elif params[known[0]] not in own:  # what the script has asked for comes first
@@ -87,15 +87,19 @@ def warn_of_unrestored(model: nn.Module) -> None:
             continue
         configs.add(id(config))  # which its own parts share
         spec = None if is_kept(part) else getattr(config, KEY, None)
-        prefix = f"{getattr(part, 'base_model_prefix', '')}."
         for name in entries_of(spec) if spec else ():
-            forms = name, prefix + name, name.removeprefix(prefix)  # it may have another head now
-            weights = (_attribute(part, form) for form in forms)
+            weights = (_attribute(part, form) for form in _under_any_head(part, name))
             if any(w is not None and w.requires_grad and w not in kept for w in weights):
                 return warn_the_user(
                     f"{name} of the {type(part).__name__} was saved constrained, and will "
                     "train free: call keep_constraints on that model before wrapping it"
                 )
+
+
+def _under_any_head(model: nn.Module, name: str) -> tuple[str, str, str]:
+    """A saved name as it is, and as it would be if the model has gained or lost a head since."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    return name, prefix + name, name.removeprefix(prefix)
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
@@ -118,7 +122,7 @@ def watch_free_adapters(model: nn.Module) -> None:
             continue
         with suppress(ValueError):  # its shape doesn't suit the constraint
             if residual_of(twin, constraint) <= constraint.geometry.tolerance(twin.dtype):
-                mark_free(twin, twin_name, constraint, "unrestored")
+                mark_free(model, twin_name, constraint, "unrestored")
 
 
 def _loaded_as(model: nn.Module, saved: str, all_saved: list[str], given: str | None) -> str:

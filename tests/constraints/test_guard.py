@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import warnings
 import weakref
 
@@ -280,6 +281,55 @@ def test_a_new_head_of_another_shape_is_free_and_a_resized_one_is_told_of():
     fresh.weight.data[:3] = old.weight
     with told(r"2\.weight is not on Stiefel"):
         train(resized, stiefel.StiefelAdamW(resized))
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_copy_of_a_model_whose_layer_was_replaced(make):
+    model = stiefel.constrain(network(), "2.weight")
+    other_head = copy.deepcopy(model)
+    model[2], other_head[2] = nn.Linear(6, 3), nn.Linear(6, 5)
+    twin, other_head = copy.deepcopy((copy.deepcopy(model), other_head))
+    with told(r"2\.weight is not on Stiefel .* module that has been replaced"):
+        train(twin, make(twin))
+    train(other_head, make(other_head), steps=4)
+    assert b"stiefel." not in pickle.dumps(twin[2])
+
+
+def test_a_copy_of_a_layer_that_was_handed_a_constrained_weight():
+    model, heir = network(), nn.Linear(4, 6)
+    heir.weight = model[0].weight
+    model._modules["0"] = heir  # as prepare_qat does
+    twin = copy.deepcopy(model)
+    with told(r"0\.weight is not on Stiefel .* module that has been replaced"):
+        train(twin, torch.optim.SGD(twin.parameters(), 0.1))
+
+
+@pytest.mark.parametrize("places", [(0, 1), (1, 0)])
+def test_a_copy_of_a_weight_that_was_tied_later_is_kept(places):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    owner, other = (model[place] for place in places)
+    other.weight = stiefel.constrain(owner).weight
+    twin = copy.deepcopy(model)
+    train(twin, stiefel.StiefelAdamW(twin), steps=4)
+    assert max(stiefel.residuals(twin).values()) < 1e-5
+
+
+def test_an_average_that_takes_the_state_at_every_step_is_told_of_once():
+    model = network()
+    average, optimizer = (
+        copy.deepcopy(model).requires_grad_(False),
+        stiefel.StiefelAdamW(model, 0.1),
+    )
+
+    def update():
+        for mean, now in zip(average.state_dict().values(), model.parameters(), strict=True):
+            mean.lerp_(now.detach(), 0.1)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        train(model, optimizer, steps=30, after=update)
+    assert len(caught) == 1
+    assert "0.weight is not on Stiefel" in str(caught[0].message)
 
 
 def test_a_master_copy_that_takes_the_gradient_away():

@@ -21,7 +21,8 @@ _WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 _UNSUITABLE = {
     r"LBFGS": "evaluates the loss along lines that leave the manifold. Use stiefel.minimize",
     r"\w*SAM": "evaluates the loss off the manifold. Use its base optimizer",
-    r"\w*ScheduleFree\w*|Lookahead": "moves the weights towards an average of its own. Use AdamW",
+    r"\w*ScheduleFree\w*|Lookahead": "moves the weights towards an average of its own. Use AdamW, "
+    "or call stiefel.project_(model) after each step",
     r"(?i:(ada)?lomo)|LayerWiseDummyOptimizer": "steps during backward. Use AdamW",
     r"AdaHessian|SophiaH": "differentiates the gradients that it is given. Use AdamW",
     r"ZeroRedundancyOptimizer": "leaves each weight's step to one rank. Use fully_shard and AdamW",
