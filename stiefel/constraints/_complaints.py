@@ -6,13 +6,15 @@ from .._base.warn import warn_the_user
 
 _ENFORCE = (
     "call stiefel.enforce(optimizer, model) before training, or stiefel.project_(model) after "
-    "each step"
+    "each step. With a Trainer, add the StiefelCallback of stiefel.integrations"
 )
 _ALSO_ENFORCE = (
-    "call stiefel.enforce(optimizer, model) with the model that holds it. If you have, something "
-    "else wrote to the weight: call stiefel.project_(model) after that"
+    "call stiefel.enforce(optimizer, model) with the model that holds it, not a scripted copy. If "
+    "you have, something else wrote to the weight: call stiefel.project_(model) after that"
 )
-_FROM_MODULE = "give the optimizer the model itself, or its groups and module=model"
+_FROM_MODULE = (
+    "give the optimizer the model itself and no scripted copy, or its groups and module=model"
+)
 
 _OFF = "{names} is not on {manifold} (residual {residual:.1e}), since {optimizer} trains it "
 _MESSAGES = {

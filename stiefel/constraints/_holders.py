@@ -86,6 +86,13 @@ def mark_of(param: Tensor) -> Mark | None:
     return mark if isinstance(mark, Mark) else None
 
 
+def note_mended(params: Iterable[Tensor]) -> None:
+    """Say that an optimizer now keeps these weights, so that their next fault is told of too."""
+    for mark in map(mark_of, params):
+        if mark and mark.holder():
+            mark.told = False
+
+
 def pass_marks_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """As `new` replaces a constrained layer, mark its weights that have no constraint of their own.
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._base.names import unwrapped
+from .._base.warn import warn_the_user
 from ..constraints import residuals
 from ..constraints._clipping import clip_grad_norm_
 from ..constraints._constrain import PROJECTED, impose
@@ -56,6 +57,17 @@ def keep_constraints(
         `model` itself.
     """
     require_module(model, "integrations.transformers.keep_constraints")
+    _keep(model, folder, adapter_name)
+    if not constrained(model):
+        warn_the_user(
+            "keep_constraints found no constraint, so this model would train free. For an adapter, "
+            "pass its folder. If the model was saved without keep_constraints, or is new, call "
+            "stiefel.constrain first"
+        )
+    return model
+
+
+def _keep(model: nn.Module, folder: _Source, adapter_name: str | None = None) -> None:
     inner: Any = unwrapped(model)  # which is what the trainer saves
     if folder is not None:
         specs = saved_in(Path(folder), inner, adapter_name)
@@ -76,7 +88,6 @@ def keep_constraints(
             vars(part)["save_pretrained"] = partial(_save_part, part)
     if hasattr(type(inner), "load_adapter"):
         vars(inner)["load_adapter"] = partial(_load_adapter, inner)
-    return model
 
 
 class StiefelCallback(transformers.TrainerCallback):
@@ -94,13 +105,13 @@ class StiefelCallback(transformers.TrainerCallback):
         self._max_norm = 0.0  # the trainer's own, while its clipping is switched off
 
     def on_init_end(self, args: Any, state: Any, control: Any, **found: Any) -> None:
-        keep_constraints(found["model"], self._folder)
+        _keep(found["model"], self._folder)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         self._give_back_clipping(args)  # after a step that raised
         model = found["model"]
         folder = None if constrained(model) else self._folder or _checkpoint(args, state, model)
-        keep_constraints(model, folder)
+        _keep(model, folder)
         warn_of_unrestored(model)
         if not constrained(model):
             raise ValueError(

@@ -135,6 +135,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             _compiling.register(self)
         if isinstance(members, Members):
             self._watches.append(ModuleWatch(members))
+            _holders.note_mended(members)
         with torch.no_grad():
             for param in group["params"]:
                 if param.is_sparse and not param.is_coalesced():

@@ -46,6 +46,15 @@ def test_it_warns_once_at_the_users_line():
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_fault_that_comes_back_after_it_was_mended_is_told_of_again(make):
+    model = network()
+    for _ in range(2):
+        with told(r"0\.weight is not on Stiefel"):
+            train(model, torch.optim.SGD(model.parameters(), 0.1))
+        train(model, make(stiefel.project_(model)))
+
+
 def test_many_weights_share_one_warning():
     model = stiefel.constrain(network(), "*.weight")
     with told(r"0\.weight \(like 1 more, such as 2\.weight\)") as caught:

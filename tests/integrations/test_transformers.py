@@ -73,6 +73,16 @@ def test_an_adapter_that_is_switched_to_under_the_old_optimizer_is_told_of(tmp_p
         run.train()
 
 
+def test_keeping_constraints_that_were_never_saved_is_told_of(tmp_path):
+    stiefel.constrain(gpt(), PATTERN).save_pretrained(tmp_path / "whole")
+    adapted = keep_constraints(stiefel.constrain(lora(gpt()), "*.lora_A.*.weight"))
+    adapted.save_pretrained(tmp_path / "adapter")
+    whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    for model in (whole, peft.PeftModel.from_pretrained(gpt(), tmp_path / "adapter")):
+        with pytest.warns(UserWarning, match="found no constraint.* pass its folder"):
+            keep_constraints(model)
+
+
 def test_a_resized_head_is_told_of_also_in_pefts_copy(tmp_path):
     model = gpt()
     model.config.tie_word_embeddings, model.lm_head = False, torch.nn.Linear(16, 30, bias=False)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from ..._base.internals import never_compiled
 from ..._base.names import plain_name
 from ..._base.precision import full_precision
+from ...constraints._holders import note_mended
 from ...constraints._record import constrained, require_module
 from .._groups import Group, kept_by
 from .._step.signals import Uninterrupted
@@ -47,6 +48,7 @@ def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
     foreign.require_suitable(inner)
     enforcer = vars(inner).get("_stiefel_enforcer") or _Enforcer()
     enforcer.follower.search(inner, module)
+    note_mended(p for p, known in enforcer.follower.known.items() if known)
     # Another optimizer may have the constrained weights, and this one the rest.
     has_any = any(not c.geometry.unconstrained for _, _, c in constrained(module))
     if not (has_any and any(enforcer.follower.known.values())):
