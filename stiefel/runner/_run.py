@@ -169,9 +169,8 @@ class _Recorder:
         problem, seed = self.experiment.problem, self.experiment.config["seed"]
         if end.status == Status.NON_FINITE:
             return math.nan, end.status
-        return end.iterate.cost if problem.smooth else mean_cost(
-            problem, end.iterate.x, seed
-        ), end.status
+        cost = end.iterate.cost if problem.smooth else mean_cost(problem, end.iterate.x, seed)
+        return cost, end.status
 
     def _watch(self, now: Iterate, state: Callable[[], dict[str, Any]]) -> str | None:
         place, clock = self.place, time.perf_counter()

@@ -31,7 +31,7 @@ from ._model import Model
 from ._objective import Objective
 from ._record import Record
 from ._result import Result, State
-from ._search import Search
+from ._search import Choice, Search
 from ._space import Parts, Space
 from ._starts import on_manifold
 from ._unknowns import Function, Unknowns
@@ -147,7 +147,7 @@ def minimize(
         first = list(map(on_manifold, unknowns.manifolds, unknowns.start))
         space = Space(unknowns.manifolds, first, bool(batch_dims))
         pieces = pieces_of(unknowns, space, penalty, constraints)
-        methods = _for_terms(methods, method is None and precondition is None, pieces, space, first)
+        choice = _for_terms(methods, method is None and precondition is None, pieces, space, first)
         if pieces or methods[0].name == "proximal":
             objective: Objective = Augmented(unknowns, fun, jac, precondition, pieces)
         elif fun is None:
@@ -161,9 +161,7 @@ def minimize(
         with closing(record), _quiet(space):
             if batch_dims and objective.autograd:
                 objective.require_independence(_scattered(space, first))
-            result = Search(methods, method is not None, record).run(
-                first, goal, restarts, generator
-            )
+            result = Search(choice, record).run(first, goal, restarts, generator)
     if is_followed:
         return _differentiable(result, objective, space)
     return result
@@ -217,14 +215,15 @@ def _choose(method: str | None, batch_dims: int, given: dict[str, Any]) -> list[
 
 def _for_terms(
     methods: list[Method], may_choose: bool, pieces: list[Piece], space: Space, x: Parts
-) -> list[Method]:
-    """The proximal method before them, where it suits. Raises if it was named and can't run."""
-    penalties = plain_penalties(pieces, len(x))
-    if methods[0].name == "proximal" and penalties is None:
+) -> Choice:
+    """The proximal method in their place, where it suits. Raises if it was named and can't run."""
+    penalties, name = plain_penalties(pieces, len(x)), methods[0].name
+    if name == "proximal" and penalties is None:
         raise ValueError("method 'proximal' takes only an L1 or L21 on x itself: leave method out")
-    if pieces and (methods[0].name == "proximal" or (may_choose and suits(penalties, space, x))):
-        return [_METHODS[name] for name in ("proximal", "lbfgs", "trust-region")]
-    return methods
+    if pieces and (name == "proximal" or (may_choose and suits(penalties, space, x))):
+        rounds = [_METHODS["lbfgs"], _METHODS["trust-region"]]
+        return Choice([_METHODS["proximal"]], rounds, only_check=name == "proximal")
+    return Choice(methods, methods if pieces or name == "subgradient" else [])
 
 
 def _require_no_conflict(used: dict[str, bool]) -> None:

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +27,25 @@ from ._units import uneven_units
 _UNIT_CHANGES = 3
 
 
-class Search:
-    """Runs the `methods` from each start. Any after the proximal one serve uneven unknowns.
+class Choice(NamedTuple):
+    """The methods that run from each start.
 
-    If the user has named that one, they only check its answer.
+    Attributes:
+        in_units: those for uneven unknowns, on which the tolerance of the `usual` can't be trusted.
+            There are none if a second look backs that up.
+        only_check: whether they must wait for the usual ones' answer, since the user named that.
     """
 
-    def __init__(self, methods: list[Method], is_named: bool, record: Record) -> None:
-        self.methods, self.is_named, self.record = methods, is_named, record
+    usual: list[Method]
+    in_units: list[Method]
+    only_check: bool = False
+
+
+class Search:
+    """Runs the chosen methods from each start."""
+
+    def __init__(self, choice: Choice, record: Record) -> None:
+        self.choice, self.record = choice, record
         self.objective, self.space = record.objective, record.space
         self.nit: Any = 0
         self.has_begun = self.depends_on_bases = False
@@ -63,25 +74,20 @@ class Search:
         return self._result(best, not restarts and any(f.two_sided(x) for f, x in pairs))
 
     def _solve_from(self, x: Parts, goal: Goal) -> Outcome:
-        """One start's end. A method's tolerance can't be trusted on uneven unknowns."""
-        objective, first = self.objective, self.methods[0]
-        smooth = self.methods[1:] if first.name == "proximal" else self.methods
-        usual = [first] if first.name == "proximal" else self.methods
-        in_need = isinstance(objective, Augmented) or first.name == "subgradient"
-        if not (in_need and smooth and goal.automatic and objective.precondition is None):
+        objective, (usual, in_units, only_check) = self.objective, self.choice
+        if not (in_units and goal.automatic and objective.precondition is None):
             return self._solve(x, usual, goal)
-        if not (self.is_named and first.name == "proximal"):
-            return self._solve_in_units(x, usual, smooth, goal)
-        end = self._solve(x, usual, goal)
+        if not only_check:
+            return self._solve_in_units(x, usual, goal)
+        before, end = self.nit, self._solve(x, usual, goal)
         if end.status == Status.CONVERGED and uneven_units(objective, self.space, end.point.x):
-            other = self._solve_in_units(end.point.x, smooth, smooth, goal)
+            left = replace(goal, max_iter=goal.max_iter - (self.nit - before))
+            other = self._solve_in_units(end.point.x, in_units, left)
             margin = objective.eps**0.5 * (abs(end.point.fun) + abs(other.point.fun))
             return other if other.point.fun < end.point.fun - margin else end
         return end
 
-    def _solve_in_units(
-        self, x: Parts, usual: list[Method], smooth: list[Method], goal: Goal
-    ) -> Outcome:
+    def _solve_in_units(self, x: Parts, usual: list[Method], goal: Goal) -> Outcome:
         """Solve in units that suit the start, and go on in others if the answer calls for them."""
         objective, unknowns = self.objective, self.objective.unknowns
         end, spent = None, self.nit
@@ -92,7 +98,7 @@ class Search:
             if units is not None:
                 x, unknowns.units = list(map(torch.div, x, units)), unknowns.times_units(units)
             left = replace(goal, max_iter=goal.max_iter - (self.nit - spent))
-            end = self._solve(x, smooth if unknowns.units else usual, left)
+            end = self._solve(x, self.choice.in_units if unknowns.units else usual, left)
             if end.status not in (Status.CONVERGED, Status.STALLED) or not end.point.finite:
                 break
             x = end.point.x

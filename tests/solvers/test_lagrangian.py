@@ -108,15 +108,14 @@ def test_a_constraint_that_is_flat_at_the_start(dtype, start):
     assert result.multipliers[0].item() == pytest.approx(2 - 2 / 3**0.5, rel=1e-2)
 
 
-def test_a_violation_that_is_flat_at_the_start_is_met_or_reported():
+def test_a_violation_that_is_flat_at_the_start_is_met():
     def solve(power, **options):
         above = {"type": "ineq", "fun": lambda x: x[0] ** power - 0.5**power}
         x0 = torch.tensor([1e-5, 1, 0.1], **DOUBLE)
         return minimize(lambda x: x[0] ** 2 - x[1], x0, Sphere(), constraints=above, **options)
 
     # With x⁴, x = 0 is a minimum of the augmented objective for every penalty.
-    assert "restarts" in solve(4).message and not solve(4).success
-    for result in (solve(2), solve(4, restarts=3, generator=0)):
+    for result in (solve(2), solve(4), solve(4, restarts=3, generator=0)):
         assert result.success
         assert result.x.abs().tolist() == pytest.approx([0.5, 0.75**0.5, 0], abs=1e-6)
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import scipy.optimize
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_breast_cancer
 
 from stiefel import (
     L1,
@@ -336,29 +337,30 @@ def test_a_callback_sees_the_true_value_and_an_early_stop_is_within_the_bounds()
         assert state.fun == pytest.approx((term + L1(1))(state.x).item())
 
 
-@settings(max_examples=12)
+@settings(max_examples=40)
 @given(
     seed=st.integers(0, 10_000),
     kind=st.sampled_from(["l1", "l21", "max", "on x", "box"]),
+    manifold=st.sampled_from([Stiefel(), Sphere(0), Euclidean(), SpecialOrthogonal()]),
     dtype=st.sampled_from([torch.float64, torch.float32]),
 )
-def test_no_feasible_point_near_a_success_is_lower(seed, kind, dtype):
+def test_no_feasible_point_near_a_success_is_lower(seed, kind, manifold, dtype):
     torch.manual_seed(seed)
-    y, c = torch.randn(4, 12, **DOUBLE), torch.randn(4, 4, **DOUBLE)
-    manifold, shape = (Sphere(), (4,)) if kind == "box" else (Stiefel(), (4, 2))
+    shape = (3, 3) if isinstance(manifold, SpecialOrthogonal) else (4, 2)
+    y, c = torch.randn(shape[0], 12, **DOUBLE), torch.randn(shape[0], shape[0], **DOUBLE)
+    target = torch.randn(shape, **DOUBLE)
     terms = {
         "l1": L1(0.3, of=lambda x: x.T @ y.to(x)),
         "l21": L21(0.3, 0, of=lambda x: x.T @ y.to(x)),
         "max": Max(lambda x: (x.T @ y.to(x)).sin()),
         "on x": L1(0.3) + L21(0.5),
-        "box": Box(-0.1, 0.8),
+        "box": Box(-0.4, 0.8),
     }[kind]
 
     def fun(x):
-        return pairing(x, c.to(x) @ x)
+        return pairing(x, c.to(x) @ x).sin() + (x - target.to(x)).square().sum()
 
     result = minimize(fun, manifold.random(shape, dtype=dtype), manifold, penalty=terms)
-    assume(result.success or kind != "box")  # a start may lead away from the feasible set
     assert result.success, result.message
     x = manifold.project(result.x.double())
     allowed = 1e-8 if dtype == torch.float64 else 2e-4
@@ -376,6 +378,38 @@ def test_no_feasible_point_near_a_success_is_lower(seed, kind, dtype):
         value, start, method="Nelder-Mead", bounds=bounds, options=options
     )
     assert found.fun > result.fun - allowed
+
+
+@pytest.mark.parametrize(
+    ("manifold", "shape", "box", "seed"),
+    [(Sphere(), (4,), Box(-0.1, 0.8), 19), (Stiefel(), (6, 2), Box(0, 0.7), 2)],
+)
+def test_bounds_are_met_from_a_start_that_leads_away_from_them(manifold, shape, box, seed):
+    torch.manual_seed(seed)
+    target, x0 = torch.randn(shape, **DOUBLE), manifold.random(shape, **DOUBLE)
+    result = minimize(lambda x: (x - target).square().sum(), x0, manifold, penalty=box)
+    assert result.success and result.residual < 1e-14
+    assert box.lower <= result.x.min() and result.x.max() <= box.upper
+
+
+def test_single_precision_certifies_a_noisy_dictionary():
+    torch.manual_seed(0)
+    q = Stiefel().random(10, 10)
+    y = q @ (torch.randn(10, 500) * (torch.rand(10, 500) < 0.3)) + 0.05 * torch.randn(10, 500)
+    term = L1(1, of=lambda x: x.T @ y.to(x))
+    single = minimize(None, Stiefel().random(10, 10), penalty=term)
+    assert single.success
+    assert single.fun == pytest.approx(minimize(None, single.x.double(), penalty=term).fun, 1e-5)
+
+
+def test_single_precision_claims_no_success_that_is_off_in_the_fourth_digit():
+    table = torch.tensor(load_breast_cancer().data, dtype=torch.float32)
+    term = L1(1, of=lambda x: table[:, 1:] @ x - table[:, 0])
+    result = minimize(None, torch.zeros(29), Euclidean(), penalty=term)
+    if result.success:
+        assert result.fun == pytest.approx(21.4805135, rel=2e-4)  # by SciPy's linprog
+    else:
+        assert "Double precision" in result.message
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,10 @@ class Augmented(Objective):
 
     Attributes:
         reading: of the last evaluation, or None if f was not finite.
+        needs_every_part: whether it is a mistake that nothing depends on some part of x.
     """
+
+    needs_every_part = True
 
     def __init__(
         self,
@@ -86,7 +89,9 @@ class Augmented(Objective):
                     gradient.follow(c, estimate)
             grads = gradient.total(graph)
         if unused := [name for name, g in zip(unknowns.names, grads, strict=True) if g is None]:
-            raise self.detached(unused)
+            if self.needs_every_part:
+                raise self.detached(unused)
+            grads = [torch.zeros_like(a) if g is None else g for a, g in zip(x, grads, strict=True)]
         self.reading, product = reading, partial(self._product, grads, leaves) if graph else None
         return fun + sum(reading.smoothed), [g.detach() for g in grads], product
 

@@ -31,6 +31,7 @@ _MOST_ROUNDS, _MOST_RESIZES, _MOST_GROWTH = 100, 8, 1e9
 _SMOOTHING_ROUNDS = 2
 _FIRST_REDUCTION = 0.01
 _CHEAP = 5  # iterations of a round, after which ρ may grow faster
+_STREAK = 5  # rough rounds in a row that meet the terms, after which a full one ends the run
 
 
 class Rounds:
@@ -59,10 +60,21 @@ class Rounds:
     def growth(self) -> float:
         return max(piece.growth for piece in self.pieces)
 
+    @property
+    def is_nearly_met(self) -> bool:
+        return self.error <= 1e3 * self.allowed
+
+    @property
+    def was_caught(self) -> bool:
+        """Whether a set is not met, or only at a ρ that leaves the objective no say."""
+        is_lost = not self.is_nearly_met or self.growth > _MOST_GROWTH
+        return is_lost and not self.kinked and any(piece.is_set for piece in self.pieces)
+
     def run(self, goal: Goal, warm: bool = False) -> Outcome:
         """The last round's end. It has converged only if it is certified."""
         model, nit, reduction, strictness = self.model, 0, _FIRST_REDUCTION, 1.0
         gaps, smoothing = [math.inf] * len(self.pieces), 0 if warm else _SMOOTHING_ROUNDS
+        streak = 0
         for _ in range(_MOST_ROUNDS):
             rough = replace(goal, reduction=reduction, strictness=strictness, escape_saddles=False)
             end = self.descend(model, replace(rough, max_iter=goal.max_iter - nit))
@@ -91,7 +103,8 @@ class Rounds:
                     if sharpens:
                         piece.multiplier = 0 * piece.multiplier
             # As ρ grows, its directions fill the gradient and inflate the tolerance.
-            is_last = met and (small or end.status == Status.STALLED)
+            streak = streak + 1 if met else 0
+            is_last = met and (small or end.status == Status.STALLED or streak >= _STREAK)
             reduction, smoothing = 0.0 if is_last else 0.1 / self.growth**0.25, smoothing - 1
             strictness = min(self.growth, 1000) if spent <= 4 * _CHEAP and not met else 1
         return end._replace(status=Status.STALLED)
@@ -156,6 +169,6 @@ def _error(piece: Piece, c: Tensor, gap: Tensor, unit: Tensor) -> float:
         excess = value - term._respond(c, piece.multiplier, piece.rho)[1]
         size = (piece.rho * piece.spread * unit).sum().item() / piece.growth
         # A far translation inflates that size. So the value counts too, down to its rounding.
-        share, floor = (1e4, 1e-3) if c.dtype.to_real() == torch.float64 else (1e2, 3e-2)
+        share, floor = (1e4, 1e-3) if c.dtype.to_real() == torch.float64 else (10, 3e-2)
         return excess.item() / min(size, max(share * abs(value.item()), floor * size))
     return (gap / unit).max().item()

@@ -15,8 +15,12 @@ from .pieces import Piece
 _SHIFT = 1e-3
 
 
-def set_scales(objective: Augmented, space: Space, x: Parts) -> None:
-    """Smooth each kink over its values' spread, and weigh a violation against the objective."""
+def set_scales(objective: Augmented, space: Space, x: Parts, firmness: float = 0.0) -> None:
+    """Smooth each kink over its values' spread, and weigh a violation against the objective.
+
+    Args:
+        firmness: the least such weight, for a descent that should stay near the constraints.
+    """
     pieces, here = objective.pieces, objective.values(x)
     for piece, values in zip(pieces, here, strict=True):
         piece.term._require_fit(values, piece.name)
@@ -37,6 +41,7 @@ def set_scales(objective: Augmented, space: Space, x: Parts) -> None:
             # into a place where a constraint is flat.
             weight = 0.01 if space.bounded and piece.part is not None else 10
             piece.rho = weight * size / piece.spread / piece.spread
+            piece.stiffen(max(firmness / weight, 1.0))
 
 
 def _smoothing(term: Term, values: Tensor, spread: Tensor) -> Tensor | None:

@@ -12,6 +12,7 @@ from .._outcome import KINK_BESIDE_TERMS, Outcome
 from .._result import Status
 from .._space import Parts, Space
 from .exact import exact_point
+from .havens import STARTS, find_haven
 from .objective import Augmented, AugmentedModel
 from .pieces import plain_penalties
 from .rounds import Rounds
@@ -20,9 +21,15 @@ from .scales import set_scales
 
 Descend = Callable[[Model, Sequence[Method], Goal], Outcome]
 
+_FIRMNESS = 1e2, 1e3, 1e4  # of the constraints, in the descents from a point that meets them
 _UNMET = (
-    "the constraints are not met: the largest violation is {:.1e}, and no step from here lowers "
-    "it. Try other starts (restarts=). If all end so, the constraints may contradict each other"
+    "the constraints are not met: the largest violation is {:.1e}, and a search from "
+    f"{STARTS} places found no point that meets them. It is local, so other starts (restarts=) "
+    "may find one, if there is any"
+)
+_LEFT = (
+    "the constraints are not met: the largest violation is {:.1e}. Some points meet them, or very "
+    "nearly, but each descent from one has left them: try other starts (restarts=)"
 )
 _UNSETTLED = (
     "precision ran out before the answer could be certified: the problem is degenerate here, as "
@@ -39,6 +46,7 @@ class TermSolver:
 
     Attributes:
         scale: about the size of the objective's changes, as the last descent found it.
+        was_caught: whether that descent stalled since it couldn't meet a constraint.
     """
 
     def __init__(
@@ -46,11 +54,11 @@ class TermSolver:
     ) -> None:
         self.objective, self.space, self.descend = objective, space, descend
         self.methods, self.is_proximal = methods, methods[0].name == "proximal"
-        self.scale = 0.0
+        self.scale, self.was_caught = 0.0, False
 
     def solve(self, x: Parts, goal: Goal) -> Outcome:
         """The end of the descent from `x`, or of one from a lower point that a look has found."""
-        end = self._descend(x, goal, warm=False)
+        end = self._feasible_end(x, goal)
         nit = end.nit
         while end.status == Status.CONVERGED and goal.escape_saddles and self.objective.pieces:
             model = AugmentedModel(self.objective, self.space, end.point.x)
@@ -67,19 +75,35 @@ class TermSolver:
             end = other
         return end
 
-    def _descend(self, x: Parts, goal: Goal, warm: bool) -> Outcome:
+    def _feasible_end(self, x: Parts, goal: Goal) -> Outcome:
+        """The end of the descent from `x`, or if that was caught outside, of one from within."""
+        end = self._descend(x, goal, warm=False)
+        if not self.was_caught:
+            return end
+        if not (haven := find_haven(self.objective, self.space, end.point.x, self.methods, goal)):
+            return end._replace(status=Status.MAX_TIME) if goal.out_of_time() else end
+        for firmness in _FIRMNESS:
+            left = replace(goal, max_iter=goal.max_iter - end.nit)
+            other = self._descend(haven, left, warm=False, firmness=firmness)
+            end = other._replace(nit=end.nit + other.nit)
+            if not self.was_caught:
+                return end
+        return end if end.feasible else end._replace(note=_LEFT.format(end.violation))
+
+    def _descend(self, x: Parts, goal: Goal, warm: bool, firmness: float = 0.0) -> Outcome:
         if self.is_proximal:
             return self._by_proximal(x, goal)
         if not warm:
-            set_scales(self.objective, self.space, x)
+            set_scales(self.objective, self.space, x, firmness)
         if not warm and goal.escape_saddles and self._is_poised(x):
             flat = self.space.flatten(x)
             typical = self.space.norm(flat) / len(flat) ** 0.5 or 1.0
             x = self.space.move(x, self.space.tangent(x, self.space.jitter(flat) * (typical / 10)))
-            set_scales(self.objective, self.space, x)
+            set_scales(self.objective, self.space, x, firmness)
         model = AugmentedModel(self.objective, self.space, x)
         rounds = Rounds(model, lambda model, goal: self.descend(model, self.methods, goal))
         end = rounds.run(goal, warm)
+        self.was_caught = end.status == Status.STALLED and rounds.was_caught
         self.scale = model.steepness * model.size
         return self._finish(model, end, rounds) if end.point.finite else end
 
@@ -110,7 +134,7 @@ class TermSolver:
     def _finish(self, model: AugmentedModel, end: Outcome, rounds: Rounds) -> Outcome:
         """The outcome at the exact point, with the true value, and words for why it stalled."""
         objective, point = self.objective, end.point
-        converged, feasible = end.status == Status.CONVERGED, rounds.error <= 1e3 * rounds.allowed
+        converged, feasible = end.status == Status.CONVERGED, rounds.is_nearly_met
         fun, violation = objective.true_value(point.reading)
         feasible = feasible or violation == 0
         status, note = end.status, ""
