@@ -9,11 +9,22 @@ _LONGER = 30
 
 def noting_kinks(end: Outcome, model: Model, note: str) -> Outcome:
     """`end`, with the `note` and as no success if it is stuck on a kink of the model."""
-    if not (end.is_stuck and has_kink(model, end.point)):
+    if not ((end.is_stuck or _is_on_a_ridge(end, model)) and has_kink(model, end.point)):
         return end
     return end._replace(
         status=Status.STALLED if end.status == Status.CONVERGED else end.status, note=note
     )
+
+
+def _is_on_a_ridge(end: Outcome, model: Model) -> bool:
+    """Whether a success at exact zeros, where autograd gives abs no slope, has lower neighbours."""
+    point = end.point
+    if not (
+        end.status == Status.CONVERGED and model.movable and any((x == 0).any() for x in point.x)
+    ):
+        return False
+    step = model.probe(point) * model.objective.eps**0.375
+    return sum(model.move(point, v).fun - point.fun for v in (step, -step)) < -100 * model.noise
 
 
 def has_kink(model: Model, point: Point) -> bool:

@@ -21,8 +21,9 @@ KINK = (
 )
 KINK_BESIDE_TERMS = (
     "fun, a constraint or a term's of has a kink here, as abs, max and norms have, and each must "
-    "be smooth. Write that part as a term, such as stiefel.L1(1, of=...) or Max, and a bound on a "
-    "norm as a stiefel.Term whose prox projects on that ball"
+    "be smooth. Write that part as a term, such as stiefel.L1(1, of=...) or Max, the largest |r| "
+    "as the Max of torch.cat([r, -r]), and a bound on a norm as a stiefel.Term whose prox "
+    "projects on that ball"
 )
 UNCERTIFIED = (
     "the subgradients around this point don't cancel, so it may be no minimum. They are slow to "

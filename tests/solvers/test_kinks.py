@@ -74,3 +74,10 @@ def test_a_bound_with_a_kink_is_not_called_a_contradiction():
     bound = {"type": "ineq", "fun": lambda x: 1.5 - x.abs().sum()}
     result = minimize(lambda x: -v @ x, v, Sphere(), constraints=bound)
     assert not result.success and "kink" in result.message and "contradict" not in result.message
+
+
+def test_a_start_on_a_kink_is_a_success_only_if_that_is_a_minimum():
+    x0 = torch.eye(4, 2, dtype=torch.float64)
+    result = minimize(lambda x: -x.abs().sum(), x0)
+    assert not result.success and "kink" in result.message
+    assert minimize(lambda x: x.abs().sum(), x0).success

@@ -201,3 +201,24 @@ def test_objects_that_cant_be_honoured_are_refused():
     ):
         with pytest.raises(ValueError, match=message):
             minimize(torch.sum, Stiefel().random(5, 2), constraints=constraint)
+
+
+def test_an_objective_that_has_no_minimum_outside_the_constraints():
+    """Hock and Schittkowski's problem 37."""
+    limits = [scipy.optimize.Bounds(0, 42), scipy.optimize.LinearConstraint([1, 2, 2], 0, 72)]
+    result = minimize(lambda x: -x.prod(), torch.ones(3, **DOUBLE), Euclidean(), constraints=limits)
+    assert result.success and result.x.tolist() == pytest.approx([24, 12, 12])
+
+
+def test_an_objective_that_is_not_defined_outside_its_bounds():
+    a, bounds = torch.tensor([1, -1, -2], **DOUBLE), scipy.optimize.Bounds(0, np.inf)
+    result = minimize(
+        lambda x: (x**1.5).sum() + a @ x, torch.ones_like(a), Euclidean(), constraints=bounds
+    )
+    assert result.success and result.x.tolist() == pytest.approx([0, 4 / 9, 16 / 9], abs=1e-7)
+
+
+def test_a_large_unknown_hides_no_contradiction_in_a_small_one():
+    rows = [[1, 0], [0, 1], [0, 1]]
+    limits = scipy.optimize.LinearConstraint(rows, [1e5, 1, -np.inf], [np.inf, np.inf, 0])
+    assert not minimize(lambda x: x @ x, torch.zeros(2), Euclidean(), constraints=limits).success

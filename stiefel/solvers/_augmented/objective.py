@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._numerics.numbers import Number
+from ..._numerics.vectors import dot
 from ...penalties import L1, L21, Box, Max
 from .._model import Model, Point
 from .._objective import Objective, Product
@@ -72,6 +73,9 @@ class Augmented(Objective):
             given = None if unknowns.numpy else unknowns.pack(unknowns.tensors(leaves))
             gradient = _Gradient(leaves)
             if not math.isfinite(fun := self._smooth_part(x, given, gradient)):
+                gradient, graph = _Gradient(leaves), False
+                fun = self._continued(x, gradient)
+            if not math.isfinite(fun):
                 return fun, [torch.full_like(a, torch.nan) for a in x], None
             reading = Reading(fun, [], [], [])
             for piece in self.pieces:
@@ -110,6 +114,22 @@ class Augmented(Objective):
         elif math.isfinite(fun):
             raise self.detached(self.unknowns.names)
         return fun
+
+    def _continued(self, x: Parts, gradient: "_Gradient") -> float:
+        """f along its tangent at the nearest point within the bounds on x, or NaN.
+
+        The iterates cross a bound, which may be there since f is not defined beyond it.
+        """
+        unknowns = self.unknowns
+        near = list(unknowns.times_units(x))
+        for piece in self.pieces:
+            if piece.part is not None and isinstance(piece.term, Box):
+                near[piece.part] = piece.term.prox(near[piece.part])
+        if all(map(torch.equal, inside := unknowns.over_units(near), x)):
+            return math.nan
+        fun, grads, _ = super().evaluate(inside)
+        gradient.add_all(grads)
+        return fun + sum(dot(g, a - b) for g, a, b in zip(grads, x, inside, strict=True))
 
     def values(self, x: Parts) -> list[Tensor]:
         return [piece.values(self.unknowns, x) for piece in self.pieces]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._numerics.vectors import norm
+from ...penalties import Box
 from .._goal import Goal
 from .._kinks import has_kink
 from .._model import Model
@@ -165,10 +166,13 @@ def _error(piece: Piece, c: Tensor, gap: Tensor, unit: Tensor) -> float:
     to the point of the set at which the multiplier is normal.
     """
     term = piece.term
+    # A far translation inflates the unit. So the value's own size counts too, down to its rounding.
+    share, floor = (1e4, 1e-3) if c.dtype.to_real() == torch.float64 else (10, 3e-2)
     if not piece.is_set and (value := term.value(c)).isfinite():
         excess = value - term._respond(c, piece.multiplier, piece.rho)[1]
         size = (piece.rho * piece.spread * unit).sum().item() / piece.growth
-        # A far translation inflates that size. So the value counts too, down to its rounding.
-        share, floor = (1e4, 1e-3) if c.dtype.to_real() == torch.float64 else (10, 3e-2)
         return excess.item() / min(size, max(share * abs(value.item()), floor * size))
+    if isinstance(term, Box):  # of which a bound of zero tells nothing
+        own = share * term.prox(c).abs()
+        unit = torch.where(own > 0, own.clamp(floor * unit, unit), unit)
     return (gap / unit).max().item()

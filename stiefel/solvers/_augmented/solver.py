@@ -46,7 +46,7 @@ class TermSolver:
 
     Attributes:
         scale: about the size of the objective's changes, as the last descent found it.
-        was_caught: whether that descent stalled since it couldn't meet a constraint.
+        was_caught: whether that descent failed since it couldn't meet a constraint.
     """
 
     def __init__(
@@ -78,9 +78,10 @@ class TermSolver:
     def _feasible_end(self, x: Parts, goal: Goal) -> Outcome:
         """The end of the descent from `x`, or if that was caught outside, of one from within."""
         end = self._descend(x, goal, warm=False)
-        if not self.was_caught:
+        if not (self.was_caught and end.point.finite):
             return end
-        if not (haven := find_haven(self.objective, self.space, end.point.x, self.methods, goal)):
+        x = end.point.x if end.status == Status.STALLED else x
+        if not (haven := find_haven(self.objective, self.space, x, self.methods, goal)):
             return end._replace(status=Status.MAX_TIME) if goal.out_of_time() else end
         for firmness in _FIRMNESS:
             left = replace(goal, max_iter=goal.max_iter - end.nit)
@@ -103,7 +104,8 @@ class TermSolver:
         model = AugmentedModel(self.objective, self.space, x)
         rounds = Rounds(model, lambda model, goal: self.descend(model, self.methods, goal))
         end = rounds.run(goal, warm)
-        self.was_caught = end.status == Status.STALLED and rounds.was_caught
+        # Outside the constraints, the objective may also fall faster than their penalty rises.
+        self.was_caught = end.status in (Status.STALLED, Status.NON_FINITE) and rounds.was_caught
         self.scale = model.steepness * model.size
         return self._finish(model, end, rounds) if end.point.finite else end
 
