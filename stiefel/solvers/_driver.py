@@ -144,6 +144,8 @@ def minimize(
         )
         if is_followed:
             require_constant(unknowns.manifolds)
+        if penalty is None and not constraints:  # which have a multiplier for each part
+            unknowns.stack_equal_parts()
         first = list(map(on_manifold, unknowns.manifolds, unknowns.start))
         space = Space(unknowns.manifolds, first, bool(batch_dims))
         pieces = pieces_of(unknowns, space, penalty, constraints)

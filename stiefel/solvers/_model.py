@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,7 @@ from .._numerics.numbers import (
     times,
     where,
 )
-from .._numerics.vectors import Linear
+from .._numerics.vectors import Linear, norm
 from ..manifolds._orthonormal import OrthonormalGeometry
 from ._objective import Objective, Product
 from ._space import Parts, Space
@@ -96,6 +97,11 @@ class Model:
         space, eps = self.space, self.objective.eps
         self.x0, self.size = x0, nonzero(space.norm(space.flatten(x0)))
         self.longest = self.size if space.bounded else larger(self.size, 1.0) / eps**2
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether x0 has several, which may be in very different units."""
+        return len(self.objective.unknowns.names) > 1
 
     @property
     def stiffness(self) -> Number:
@@ -222,20 +228,31 @@ class Model:
     def balance(self, point: Point) -> None:
         """Measure each part's own curvature, since parts may be in very different units."""
         space = self.space
-        if len(point.x) == 1 or self.objective.precondition is not None:
+        if not self.has_parts or self.objective.precondition is not None:
             return
         hessian, curvatures = self.hessian(point), []
         probes = self.probe(point).split(space.sizes, -1)
-        for i, probe in enumerate(probes):
-            alone = torch.cat(
-                [p if k == i else torch.zeros_like(p) for k, p in enumerate(probes)], -1
-            )
-            image = hessian(alone).split(space.sizes, -1)[i]
-            curvature = space.norm(image) / nonzero(space.norm(probe))
+        for i, (probe, count) in enumerate(
+            zip(probes, self.objective.unknowns.counts, strict=True)
+        ):
+            alone = [p if k == i else torch.zeros_like(p) for k, p in enumerate(probes)]
+            image = hessian(torch.cat(alone, -1)).split(space.sizes, -1)[i]
+            # The parts of a stack share one product, and each gets a curvature of its own.
+            lengths = [
+                norm(v.reshape(count, -1), batched=True) if count > 1 else space.norm(v)
+                for v in (image, probe)
+            ]
+            curvature = lengths[0] / nonzero(lengths[1])
             curvatures.append(where(finite(curvature), curvature, 0.0))
-        stiffest, limit = reduce(larger, curvatures), self.objective.eps**-2
-        ratios = [smaller(ratio(stiffest, curvature, 1.0), limit) for curvature in curvatures]
-        self.weights = torch.cat(list(map(times, map(torch.ones_like, probes), ratios)), -1)
+        stiffest = reduce(
+            larger, curvatures if space.batched else [float(np.max(c)) for c in curvatures]
+        )
+        weights = []
+        for probe, curvature in zip(probes, curvatures, strict=True):
+            share = smaller(ratio(stiffest, curvature, 1.0), self.objective.eps**-2)
+            rows = torch.ones_like(probe if space.batched else probe.view(np.size(share), -1))
+            weights.append(times(rows, share).view_as(probe))
+        self.weights = torch.cat(weights, -1)
 
     def balanced(self, point: Point, covector: Tensor) -> Tensor:
         """`precondition`, with the parts evened out."""

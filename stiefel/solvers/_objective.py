@@ -62,9 +62,8 @@ class Objective:
         self.calls += 1
         unknowns = self.unknowns
         with torch.enable_grad():
-            if self.autograd:
-                leaves = [a.detach().requires_grad_() for a in unknowns.tensors(x)]
-            value = self.fun(unknowns.pack(leaves) if self.autograd else unknowns.export(x))
+            leaves, given = self._leaves(x) if self.autograd else ([], unknowns.export(x))
+            value = self.fun(given)
             if not self.autograd and self.jac is None:
                 if not isinstance(value, tuple | list) or len(value) != 2:
                     raise TypeError("with jac=True, fun must return the pair (value, gradient)")
@@ -81,6 +80,23 @@ class Objective:
         if graph and self.twice:
             return number, [g.detach() for g in grads], partial(self._product, grads, leaves)
         return number, grads, self.exact_product(x) if graph else None
+
+    def _leaves(self, x: Parts) -> tuple[Parts, Any]:
+        """What autograd differentiates by, and `fun`'s argument.
+
+        A leaf for each part of a stack is slow, and serves only to name one that `fun` ignores.
+        """
+        unknowns = self.unknowns
+        if unknowns.stacks and self.calls > 1:
+            leaves = [a.detach().requires_grad_() for a in x]
+            return leaves, unknowns.pack(unknowns.tensors(leaves))
+        leaves = [a.detach().requires_grad_() for a in unknowns.tensors(x)]
+        return leaves, unknowns.pack(leaves)
+
+    def _as_values(self, vectors: Parts) -> Parts:
+        """Autograd's vectors for `_leaves`, as the methods have them."""
+        are_stacks = len(vectors) < len(self.unknowns.names)
+        return [v.to_dense() for v in vectors] if are_stacks else self.unknowns.values(vectors)
 
     def exact_product(self, x: Parts) -> Product | None:
         """The user's Hessian product, or else autograd's if it has one."""
@@ -133,9 +149,10 @@ class Objective:
             if self.may_ignore_parts:
                 pairs = zip(grads, leaves, strict=True)
                 grads = tuple(torch.zeros_like(a) if g is None else g for g, a in pairs)
-            unused = [name for name, g in zip(unused, grads, strict=True) if g is None]
-            if not unused:
-                return self.unknowns.values(grads)
+            if all(g is not None for g in grads):
+                return self._as_values(grads)
+            if len(grads) == len(unused):
+                unused = [name for name, g in zip(unused, grads, strict=True) if g is None]
         raise self.detached(unused)
 
     @staticmethod
@@ -152,7 +169,7 @@ class Objective:
         with suppress(RuntimeError):
             if self.twice:
                 images = torch.autograd.grad(grads, leaves, v, retain_graph=True)
-                found = self.unknowns.values(images) if self.batch else images
+                found = self._as_values(images) if self.batch or self.unknowns.stacks else images
                 # A second derivative may be NaN where the first is not, as eigh's is.
                 if self.batch or all(math.isfinite(norm(h)) for h in found):
                     return found  # `Model.hessian` replaces a batch's NaN, problem by problem

@@ -59,7 +59,7 @@ class SecondLook:
         model, goal = self.model, self.goal
         self.curvature = where(among, math.nan, self.curvature)
         # Below the tolerance that was wanted, only parts in different units can hide anything.
-        in_doubt = among & goal.automatic & ((point.grad_norm > wanted) | (len(point.x) > 1))
+        in_doubt = among & goal.automatic & ((point.grad_norm > wanted) | model.has_parts)
         if not (model.smooth and some(among if goal.escape_saddles else in_doubt)):
             return point, False
         point = replace(point, product=model.objective.exact_product(point.x))
@@ -100,7 +100,7 @@ class SecondLook:
         among = among & (space.norm(start) > 100 * eps * math.sqrt(start.shape[-1]))  # can it move?
         if not some(among):
             return False, start
-        plain = space.isotropic and len(point.x) == 1 and model.objective.precondition is None
+        plain = space.isotropic and not model.has_parts and model.objective.precondition is None
         has_zeros = not brief and sum(space.peak(x == 0) for x in point.x) > 0
         hessian, negative = model.hessian(point), -model.flatness(point) - 10 * eps
         lowest, direction = lowest_curvature(

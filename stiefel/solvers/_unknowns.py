@@ -13,6 +13,7 @@ from ..manifolds import Euclidean, Manifold, Sphere
 from ..manifolds.base import geometry_of
 from ..sparse._entries import canonical, values_on, with_values
 from ._space import Parts
+from ._stacks import Stacks
 
 Function = Callable[..., Any]
 
@@ -26,6 +27,7 @@ class Unknowns:
         batch: the shape of x0's batch of problems, which is empty for one problem.
         patterns: each sparse part itself, and None for a dense one.
         manifolds: the manifold of each item of `start`.
+        stacks: if set, many equal parts of x0 are one item of `start`.
         units: if set, the methods work on x over these, entry by entry.
     """
 
@@ -51,10 +53,23 @@ class Unknowns:
         self._arrays = [x.numpy() for x in self.start] if self.numpy else []
         self.has_sparse = any(pattern is not None for pattern in self.patterns)
         self.units: Parts | None = None
+        self.stacks: Stacks | None = None
         self._shapes = [x.shape for x in self.start]
         self.batch = tuple(self._shapes[0][:batch_dims])
         if batch_dims:
             self.start = [self._stacked(i, batch_dims) for i in range(len(given))]
+
+    def stack_equal_parts(self) -> None:
+        """Join them, unless x0 is a batch or has a sparse part."""
+        stacks = Stacks(self.start, self.manifolds)
+        if not (self.batch or self.has_sparse) and len(stacks.members) < len(self.start):
+            self.stacks, self.start = stacks, stacks.join(self.start)
+            self.manifolds = [self.manifolds[members[0]] for members in stacks.members]
+
+    @property
+    def counts(self) -> list[int]:
+        """How many parts of x0 each item of `start` has."""
+        return list(map(len, self.stacks.members)) if self.stacks else [1] * len(self.start)
 
     def matching(self, value: Any, name: str) -> list[Any]:
         """An argument as a list with an item for each part of x0. A single item serves them all."""
@@ -71,6 +86,8 @@ class Unknowns:
         """`x` with the shapes of x0, and with its sparse parts sparse again."""
         if self.batch:
             return [a.reshape(shape) for a, shape in zip(x, self._shapes, strict=True)]
+        if self.stacks:
+            return self.stacks.split(self.times_units(x))
         pairs = zip(self.patterns, self.times_units(x), strict=True)
         return [a if pattern is None else with_values(pattern, a) for pattern, a in pairs]
 
@@ -78,6 +95,8 @@ class Unknowns:
         """The adjoint of `tensors`, for vectors of any layout. With no units it is the inverse."""
         if self.batch:
             return [v.to_dense().reshape(x.shape) for v, x in zip(vectors, self.start, strict=True)]
+        if self.stacks:
+            return self.times_units(self.stacks.join([v.to_dense() for v in vectors]))
         pairs = zip(self.patterns, vectors, strict=True)
         return self.times_units([v.to_dense() if p is None else values_on(p, v) for p, v in pairs])
 
@@ -94,7 +113,7 @@ class Unknowns:
     def export(self, x: Parts) -> Any:
         """A copy of `x` in the form of x0."""
         if self.numpy:
-            x = self.tensors(x) if self.batch else self.times_units(x)
+            x = self.tensors(x) if self.batch or self.stacks else self.times_units(x)
             return self.pack([a.resolve_conj().numpy().copy() for a in x])
         return self.pack(self.tensors([a.resolve_conj().clone() for a in x]))
 
@@ -110,11 +129,11 @@ class Unknowns:
     def read(self, value: Any, name: str) -> Parts:
         """A copy of the vector that the function `name` returned, which may reuse its buffer."""
         parts = value if self.several else [value]
-        if not isinstance(parts, tuple | list) or len(parts) != len(self.start):
+        if not isinstance(parts, tuple | list) or len(parts) != len(self.names):
             raise ValueError(f"{name} must return a tuple with one array for each part of x0")
         if self.numpy and all(map(_is_like, parts, self._arrays)):  # the usual case, in few calls
             copies = [torch.from_numpy(v.copy()) for v in parts]
-            return self.values(copies) if self.batch else self.times_units(copies)
+            return self.values(copies) if self.batch or self.stacks else self.times_units(copies)
         vectors = []
         for v, x in zip(parts, self.tensors(self.start), strict=True):
             if not isinstance(v, Tensor | np.ndarray | np.generic):
@@ -133,7 +152,7 @@ class Unknowns:
         """`function` as one of `count` tuples and `extra` arguments, if it takes their parts."""
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {function!r}")
-        spread, packed = count * len(self.start) + extra, count + extra
+        spread, packed = count * len(self.names) + extra, count + extra
         takes_parts = self.several and _takes_parts(function, spread, packed)
         if self.batch:  # whose solver silences NumPy's warnings, which must not include the user's
             function = np.errstate(**np.geterr())(function)
