@@ -7,15 +7,34 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from .internals import has_amx
+
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 _MPS = "mps"
+_LEAST_WORK = 1 << 28  # multiplications in one product, below which calls cost more
 emulated = False  # tests set this, to run an accelerator's arithmetic on the CPU
 
 
 def is_accelerated(x: Tensor) -> bool:
     """Whether calls and reads cost more than products, and factorizations and float64 are slow."""
     return emulated or not x.is_cpu
+
+
+def quicker_precisions(x: Tensor, count: int) -> tuple[str, ...]:
+    """The values of `matmul_precision` that repay the further products and calls that they need.
+
+    TF32 is several times as fast as float32 on NVIDIA's data-centre cards, and at most twice as
+    fast on the others. torch has nothing lower there. On a CPU only AMX gains enough, in bfloat16.
+    """
+    if emulated:
+        return "high", "medium"
+    if count * x.numel() * min(x.shape[-2:]) < _LEAST_WORK:
+        return ()
+    if x.is_cuda and torch.version.cuda:
+        major, minor = torch.cuda.get_device_capability(x.device)
+        return ("high",) if (major, minor) == (8, 0) or major in (9, 10) else ()
+    return ("medium",) if x.is_cpu and min(x.shape[-2:]) >= 512 and has_amx() else ()
 
 
 def has_double(x: Tensor) -> bool:

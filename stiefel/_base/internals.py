@@ -33,6 +33,7 @@ own_modules = attrgetter("_modules")
 own_parameters = attrgetter("_parameters")  # the live dict of a module's own parameters
 
 fused_adamw_: Any = torch._fused_adamw_
+increment_versions = torch._C._increment_version  # tells autograd of a write to each of a list
 next_node_number = torch.autograd._get_sequence_nr
 
 
@@ -50,6 +51,7 @@ class foreach:
     mul = torch._foreach_mul
     mul_ = torch._foreach_mul_
     norm = torch._foreach_norm
+    pow = torch._foreach_pow
     sqrt = torch._foreach_sqrt
     sub = torch._foreach_sub
 
@@ -66,9 +68,24 @@ def copy_all_(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
 
 
+def traits_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether its arguments are like these tensors in all but memory and values.
+
+    It is the compiler's own. It sees each one's class, dtype, device, layout, shape, strides,
+    `requires_grad` and lazy negation or conjugation, and also autocast, inference and other modes.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def is_autocast_enabled() -> bool:
     """Whether autocast is on for any device. torch's own function for that leaves out MPS."""
     return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def has_amx() -> bool:
+    """Whether the CPU has Intel's units for products of matrices."""
+    return torch.cpu._is_amx_tile_supported()
 
 
 def mark_static(t: Tensor) -> None:

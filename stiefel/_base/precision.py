@@ -1,13 +1,14 @@
 """The precision that the geometry is computed in."""
 
 import threading
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .devices import has_double
+from .devices import has_double, quicker_precisions
 from .internals import autocast_disabled, is_autocast_enabled
 
 _HALF = {
@@ -54,7 +55,7 @@ class full_precision:
     """
 
     _lock = threading.RLock()
-    _inside = 0  # how many contexts are open
+    _inside: ClassVar[list[int]] = []  # the thread of each context that is open
     _saved: tuple[str, list[str]] | None = None
 
     def __enter__(self) -> None:
@@ -62,7 +63,7 @@ class full_precision:
         with cls._lock:
             if _is_lowered_now():
                 cls._saved = _raise_precision()
-            cls._inside += 1
+            cls._inside.append(threading.get_ident())
         self._autocast = autocast_disabled() if is_autocast_enabled() else None
         if self._autocast is not None:
             self._autocast.__enter__()
@@ -72,11 +73,40 @@ class full_precision:
             self._autocast.__exit__(*error)
         cls = full_precision
         with cls._lock:
-            cls._inside -= 1
+            cls._inside.remove(threading.get_ident())
             if cls._saved is not None and not cls._inside:
                 if not _is_lowered_now():
                     _restore_precision(*cls._saved)
                 cls._saved = None
+
+
+def usable_precision(x: Tensor, wanted: str, count: int = 1) -> str:
+    """The lowest precision down to `wanted` that speeds up the step of `count` such as `x`."""
+    if wanted == "highest" or x.dtype != torch.float32:
+        return "highest"
+    offered = quicker_precisions(x, count)
+    return next((name for name in (wanted, "high") if name in offered), "highest")
+
+
+@contextmanager
+def lower_precision(name: str) -> Iterator[None]:
+    """Within `full_precision`, lets float32 products round their inputs as torch's `name` does.
+
+    The switch would reach other threads' checks too. So it is left alone while any of them is in
+    `full_precision`, and none can enter until it is off again.
+    """
+    cls = full_precision
+    with nullcontext() if name == "highest" else cls._lock:
+        if name == "highest" or set(cls._inside) - {threading.get_ident()}:
+            yield
+            return
+        users, exact = cls._saved, _raise_precision()
+        try:
+            torch.set_float32_matmul_precision(name)
+            yield
+        finally:
+            _restore_precision(*exact)
+            cls._saved = users
 
 
 def _is_lowered_now() -> bool:

@@ -32,7 +32,8 @@ struct Numbers {
 };
 
 struct Job {
-  int level, single, complex, threads, states, rows, columns, spectral;
+  int level, single, complex, threads, states, rows, columns;
+  int spectral;          // 0, or for Muon 1 with the skew matrix's sign and 2 with the Gram matrix's
   long tensors, each;    // the number of parameters, and of matrices in each
   const char* pointers;  // to each parameter's x, then to each one's states, then to each one's g
   unsigned long long results, room;
@@ -211,7 +212,7 @@ PyObject* call(PyObject*, PyObject* arguments) {
   Numbers& c = job.numbers;
   Py_ssize_t bytes = 0;
   constexpr bool measures = task == Task::measure_results || task == Task::measure_room;
-  if (!PyArg_ParseTuple(arguments, "(ippiilliipp)|y#KK(dddddddpdd)", &job.level, &job.single, &job.complex,
+  if (!PyArg_ParseTuple(arguments, "(ippiilliiip)|y#KK(dddddddpdd)", &job.level, &job.single, &job.complex,
                         &job.threads, &job.states, &job.tensors, &job.each, &job.rows, &job.columns,
                         &job.spectral, &c.nesterov, &job.pointers, &bytes, &job.results, &job.room,
                         &c.size, &c.keep, &c.add, &c.beta2, &c.root_bias, &c.eps, &c.gain, &c.maximize,

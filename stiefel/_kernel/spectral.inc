@@ -10,7 +10,7 @@ struct Spectral {
 
   V* room;  // for MATRICES of the skew matrix's size
   int p;
-  bool tall;
+  bool tall, by_gram;
   int threads;
 
   static long vectors(int p, bool tall) {
@@ -21,8 +21,9 @@ struct Spectral {
   // From Ω and KᴴK, which is overwritten, to the direction's Ω, and the Z that makes its K from K·Z.
   // `scale` brings the largest entry of Ω and K to 1.
   __attribute__((noinline)) void direction(const M omega, const M gram, const M z, Entry scale) const {
-    const int q = tall ? 2 * p : p;
+    const int q = tall && !by_gram ? 2 * p : p;
     auto matrix = [&](int k) { return M{room + k * vectors(p, tall) / MATRICES, q, q, 0}; };
+    if (tall && by_gram) return gram_sign(omega, gram, z, scale, matrix(0), matrix(1), matrix(2));
     const M s = matrix(0);
     s.clear();
     for (int i = 0; i < p; ++i)
@@ -53,6 +54,42 @@ struct Spectral {
   }
 
  private:
+  static constexpr T QUINTICS[5][3] = {{8.29987, -23.74991, 17.19702}, {4.09498, -2.96623, 0.5437},
+                                       {3.81077, -2.79088, 0.52752}, {3.00868, -2.21394, 0.46454},
+                                       {2.09445, -1.45975, 0.38583}};
+  static constexpr T FEW_QUINTICS[3][3] = {
+      {7.64178, -21.49102, 15.48163}, {3.19977, -2.35587, 0.47992}, {2.2179, -1.57299, 0.39705}};
+
+  // start + alpha·AᵀB, which is symmetric or skew.
+  __attribute__((noinline)) void half(const M& out, const M* start, T alpha, const M& a, const M& b,
+                                      T symmetry = 1) const {
+    const int shares = out.rows < 64 ? 1 : threads;
+    in_parallel(shares, [&](int part) { out.set_product(start, alpha, a, b, M::Operation::upper, part, shares); });
+    out.mirror(symmetry);
+  }
+
+  INLINE void gram_sign(const M omega, const M h, const M z, Entry scale, const M q, const M spare,
+                        const M a) const {
+    a.update([=](V, V w) { return w * (2 * scale); }, omega);
+    h.update([=](V u) { return u * scale * scale; });
+    half(h, &h, 1, a, a);
+    const Entry square = 1 / greater(root(h.squared_norm()), Entry{} + 1), unit = root(square);
+    h.update([=](V u) { return u * square; });
+    for (int step = 0; step < 3; ++step) {
+      const T linear = FEW_QUINTICS[step][0], cubic = FEW_QUINTICS[step][1], quintic = FEW_QUINTICS[step][2];
+      half(q, &h, quintic / cubic, h, h);
+      q.update([=](V u) { return u * cubic; }), q.shift(linear);
+      if (step) half(spare, nullptr, 1, z, q);
+      if (step) z.update([](V, V v) { return v; }, spare);
+      else z.update([=](V, V v) { return v * unit; }, q);
+      if (step < 2) half(spare, nullptr, 1, h, q), half(h, nullptr, 1, q, spare);
+    }
+    spare.set_product(nullptr, 1, a, z);
+    omega.set_adjoint(spare);
+    omega.update([](V u, V v) { return (v - u) * T(0.5); }, spare);
+    z.update([=](V u) { return u * scale; });
+  }
+
   // Cholesky's R of scale²·C plus a shift, on and above the diagonal. A failure leaves NaN.
   INLINE void factor(const M c, Entry scale) const {
     c.update([=](V u) { return u * scale * scale; });
@@ -69,19 +106,10 @@ struct Spectral {
   }
 
   INLINE M skew_sign(M s, const M h, const M polynomial, M next) const {
-    static constexpr T QUINTICS[5][3] = {{8.29987, -23.74991, 17.19702}, {4.09498, -2.96623, 0.5437},
-                                         {3.81077, -2.79088, 0.52752}, {3.00868, -2.21394, 0.46454},
-                                         {2.09445, -1.45975, 0.38583}};
     // The factors a and b of aS + S(bH + cH²) are owed to S and H until the end.
-    auto half = [&](const M& out, const M* start, T alpha, const M& a, const M& b, T symmetry) {
-      in_parallel(s.rows < 64 ? 1 : threads, [&](int part) {
-        out.set_product(start, alpha, a, b, M::Operation::upper, part, s.rows < 64 ? 1 : threads);
-      });
-      out.mirror(symmetry);
-    };
     T owed = 1;
-    for (int step = 0; step < 5; ++step) {
-      const auto [a, b, c] = QUINTICS[step];
+    for (int step = 0; step < (by_gram ? 3 : 5); ++step) {
+      const auto [a, b, c] = by_gram ? FEW_QUINTICS[step] : QUINTICS[step];
       half(h, nullptr, owed * owed, s, s, 1);
       if (step == 0) {
         const Entry square = 1 / greater(root(h.squared_norm()), Entry{} + 1), unit = root(square);

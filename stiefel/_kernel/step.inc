@@ -218,7 +218,7 @@ class Step {
     const auto signal = in_span > noise * T(__builtin_sqrt(n)) || off_span > noise;
     if (!all(!signal || (largest > T(1e-14) && largest < T(1e14)))) return false;
     const M z = sum(u, XT);  // which is free now
-    const Spectral<T, LANES> muon = {u.omega.data + small, p, n > p, parts()};
+    const Spectral<T, LANES> muon = {u.omega.data + small, p, n > p, job.spectral == 2, parts()};
     muon.direction(u.omega, sum(u, KK), z, signal ? 1 / largest : Entry{});
     if (n == p) return true;
     begin_sum(u, KK);

@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from itertools import chain
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,15 +16,20 @@ _MOST_COLUMNS, _MOST_SINGLE_COLUMNS = 128, (128, 224, 320)
 _MOST_ROWS = 1 << 20  # past this, its sums lose accuracy
 _FEW_ROWS = 1 << 14  # past this, memory counts: it takes no rows that need padding
 
+FREED = "a parameter or its state was freed or resized: build a new optimizer"
+
 
 class Step:
-    """The step of the matrices `xs`, which must agree with `gs` and `state` in dtype and device.
+    """The step of `count` matrices or stacks like `x`. It holds no tensor, and can be taken again.
 
     Attributes:
         results: the memory that holds the step from `propose` to `commit`. That of an earlier step
             is used again if it is given and is large enough.
         is_small: whether fresh pages for the results can cost more than the step.
+        commit: after `propose`, writes the results. It runs no Python.
     """
+
+    commit: Callable[[], object]
 
     @staticmethod
     def takes(x: Tensor, spectral: bool) -> bool:
@@ -34,54 +40,38 @@ class Step:
         return fits and not (spectral and x.is_complex())
 
     def __init__(
-        self,
-        xs: list[Tensor],
-        gs: list[Tensor],
-        state: list[list[Tensor]],
-        spectral: bool,
-        nesterov: bool,
-        results: Tensor | None,
+        self, x: Tensor, count: int, states: int, sign: int, nesterov: bool, results: Tensor | None
     ) -> None:
-        (*batch, rows, columns), dtype = xs[0].shape, xs[0].dtype
-        (p, n), each = sorted((rows, columns)), math.prod(batch)
-        self._targets = list(chain(xs, *state))
-        self._packed = self._targets + gs
-        self._as_given = _is_packed(self._packed)
-        if not self._as_given:
-            self._packed = [library.packed(t, t.dtype, t.shape) for t in self._packed]
-        pointers = list(map(Tensor.data_ptr, self._packed))
-        if 0 in pointers or any(moments[0].numel() != each for moments in state[1:]):
-            raise ValueError("a parameter or its state was freed or resized: build a new optimizer")
-        layout = (
+        """`sign` is 0, or for Muon 1 with the skew matrix's sign and 2 with the Gram matrix's."""
+        (*batch, rows, columns), dtype = x.shape, x.dtype
+        (p, n), self.each = sorted((rows, columns)), math.prod(batch)
+        self._layout = (
             *(library.level, dtype.to_real() == torch.float32, dtype.is_complex),
-            *(torch.get_num_threads(), len(state), len(xs), each, rows, columns),
-            *(spectral, nesterov),
+            *(torch.get_num_threads(), states, count, self.each, rows, columns, sign, nesterov),
         )
-        self.results = library.at_least(results, library.module.results_bytes(layout))
+        self.results = library.at_least(results, library.module.results_bytes(self._layout))
         self.is_small = p <= _MOST_COLUMNS and n <= _FEW_ROWS
-        room = library.room(library.module.room_bytes(layout))
-        self._job = layout, array("Q", pointers).tobytes(), self.results.data_ptr(), room.data_ptr()
+        self._room_bytes = library.module.room_bytes(self._layout)
         self._limits = defect_limits(dtype, p)
 
-    def propose(self, *numbers: float | Tensor) -> bool:
+    def propose(self, tensors: list[Tensor], numbers: tuple[float | Tensor, ...]) -> bool:
         """Compute the results, and say whether they can be trusted.
 
-        The numbers are a plan's size, keep, add, beta2, root_bias and eps, the gain of the skew
-        part, and whether to maximize.
+        Args:
+            tensors: each x, then each state in turn, then each gradient, all `is_packed`.
+            numbers: a plan's size, keep, add, beta2, root_bias and eps, the gain of the skew part,
+                and whether to maximize.
         """
-        return library.module.propose(*self._job, numbers + self._limits)
-
-    def commit(self) -> None:
-        """Write the results to `xs` and `state`."""
-        library.module.commit(*self._job)
-        if self._as_given:
-            return
-        for target, packed in zip(self._targets, self._packed, strict=False):
-            if packed is not target:
-                target.copy_(packed)
+        pointers = list(map(Tensor.data_ptr, tensors))
+        if 0 in pointers:
+            raise ValueError(FREED)
+        room = library.room(self._room_bytes).data_ptr()
+        job = self._layout, array("Q", pointers).tobytes(), self.results.data_ptr(), room
+        self.commit = partial(library.module.commit, *job)
+        return library.module.propose(*job, numbers + self._limits)
 
 
-def _is_packed(tensors: list[Tensor]) -> bool:
+def is_packed(tensors: list[Tensor]) -> bool:
     """Whether the tensors' memory holds their values, in row-major order."""
     return (
         all(map(Tensor.is_contiguous, tensors))

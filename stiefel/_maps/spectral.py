@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from .._base.devices import off_mps
-from .._numerics.linalg import add_product, exact_gram, is_wide, largest
+from .._numerics.linalg import add_product, exact_gram, is_wide, largest, shift_, skew
 from .._numerics.products import TORCH, Products
+
+_Steps = tuple[tuple[float, float, float], ...]
 
 # Each step is σ ← aσ + bσ³ + cσ⁵, with the quintic that is closest to 1 on what the steps before
 # have left of [0.0015, 1], and 1% to spare above. They end within 0.056 of 1.
@@ -17,25 +19,40 @@ _QUINTICS = (
     (3.00868, -2.21394, 0.46454),
     (2.09445, -1.45975, 0.38583),
 )
+# Three such steps take [0.02, 1] to within 0.1 of 1. The kernel has a copy.
+_FEW_QUINTICS = (
+    (7.64178, -21.49102, 15.48163),
+    (3.19977, -2.35587, 0.47992),
+    (2.2179, -1.57299, 0.39705),
+)
 _SHIFT = 5e-7  # of KᴴK's norm: above single precision's rounding, so that a low rank factors too
 _LEAST_SHIFT = 1e-12  # for a K of zero, beside an Ω of about 1
 
 
 def orthogonalize(
-    g: Tensor, a: Tensor, k: Tensor | None, products: Products = TORCH, careful: bool = False
+    g: Tensor,
+    a: Tensor,
+    k: Tensor | None,
+    products: Products = TORCH,
+    careful: bool = False,
+    by_gram: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """msign(MXᴴ − XMᴴ)·X for M = XA/2 + K, as its own A and K. A square X has no K.
 
     It is zero for what rounding leaves of a normal gradient G, which would grow to a whole step.
     With K = QR, that skew matrix is [[A, −Rᴴ], [R, 0]] in the basis [X, Q]. R comes from KᴴK,
     which only a `careful` call is sure to factor. Otherwise a failure gives NaN.
+
+    `by_gram` takes fewer steps, and for a tall X gives `gram_sign` instead.
     """
     share = 0.5 / g.shape[-2] ** 0.5  # A's entries are sums over the rows
     unit = largest(a) * share if k is None else largest(k).add(largest(a), alpha=share)
     unit = torch.threshold(unit.sub(largest(g), alpha=64 * torch.finfo(g.dtype).eps), 0, torch.inf)
     if k is None:
-        return skew_sign(_divided(a, unit), products), None
+        return skew_sign(_divided(a, unit), products, _FEW_QUINTICS if by_gram else _QUINTICS), None
     a, k = _divided(a, unit), _divided(k, unit)
+    if by_gram:
+        return gram_sign(a, k, products)
     if products.few_calls:
         return _without_factors(a, k, products)
     r = _root(exact_gram(k) if careful else products.gram(k)).to(k.dtype)
@@ -45,7 +62,24 @@ def orthogonalize(
     return top, products.product(k, torch.linalg.solve_triangular(r, bottom, upper=True))
 
 
-def skew_sign(s: Tensor, products: Products) -> Tensor:
+def gram_sign(a: Tensor, k: Tensor, products: Products) -> tuple[Tensor, Tensor]:
+    """The tangent part of msign(V) = V(VᴴV)^(−1/2) for V = XA + K, as its own A and K.
+
+    The steps V ← V·q(VᴴV) run on the p × p matrices VᴴV = AᴴA + KᴴK and Z, the product of the qs.
+    Singular values under ‖V‖_F/50 may be only partly raised.
+    """
+    h = products.gram(a).add_(products.gram(k))
+    square = torch.linalg.matrix_norm(h, keepdim=True).clamp_min(0.1)  # a bound on ‖V‖₂²
+    h, z = h.div_(square), square.rsqrt()
+    for step, (linear, cubic, quintic) in enumerate(_FEW_QUINTICS, 1):
+        q = shift_(products.product(h, h, quintic, h, cubic, symmetry=1), linear)
+        z = z * q if step == 1 else products.product(z, q, symmetry=1)
+        if step < len(_FEW_QUINTICS):
+            h = products.product(q, products.product(h, q, symmetry=1), symmetry=1)
+    return skew(products.product(a, z)), products.product(k, z)
+
+
+def skew_sign(s: Tensor, products: Products, quintics: _Steps = _QUINTICS) -> Tensor:
     """About UVᴴ for a skew S = UΣVᴴ that is zero or has an entry of modulus ½ or more.
 
     Every product is Hermitian or skew, so it costs half. Singular values under ‖S‖_F/500 may be
@@ -54,7 +88,7 @@ def skew_sign(s: Tensor, products: Products) -> Tensor:
     h = products.gram(s)
     square = torch.linalg.matrix_norm(h, keepdim=True).clamp_min(0.1)  # a bound on ‖S‖₂²
     s, h = s * square.rsqrt(), h / square
-    for step, (a, b, c) in enumerate(_QUINTICS):
+    for step, (a, b, c) in enumerate(quintics):
         h = products.gram(s) if step else h
         s = products.product(s, products.product(h, h, c, h, b, symmetry=1), 1, s, a, symmetry=-1)
     return (s - s.mH) / 2

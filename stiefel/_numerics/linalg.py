@@ -181,9 +181,7 @@ def narrow_defect(x: Tensor, image: Tensor | None = None) -> Tensor:
     shift = complex(large, large) if x.is_complex() else large
     high = x + shift - shift
     low, e = x - high, shift_(high.mH @ high, -1)
-    if n <= 128 * run:
-        return add_product(add_product(e, high.mH, low), low.mH, x)
-    rest = _in_runs(low, x + high, p)
+    rest = low.mH @ (x + high) if n <= 128 * run else _in_runs(low, x + high, p)
     return e.add(rest + rest.mH, alpha=0.5)
 
 

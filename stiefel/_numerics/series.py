@@ -29,8 +29,7 @@ class Series(Products):
         self.most_tail = _NEGLIGIBLE[dtype.to_real()] ** 0.5
 
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
-        power = n @ (n * h) if isinstance(h, Tensor) else self.product(n, n, h)
-        result, power = n - power, power * h
+        result, power = _first_factor(self, n, h)
         result = add_product(result, result, power)
         for _ in range(2, self.factors):
             power = power @ power
@@ -39,10 +38,30 @@ class Series(Products):
         return result
 
 
+class ShortSeries(Series):
+    """N(I + P)(I + P² + … + P^2k), in k + 1 products. Its `tail` is the norm of P^(2k + 1).
+
+    In single precision, one term serves a turn of about 0.1 radians, and two of about 0.3.
+    """
+
+    def __init__(self, dtype: torch.dtype, terms: int) -> None:
+        self.terms = terms
+        self.most_tail = _NEGLIGIBLE[dtype.to_real()] ** ((2 * terms + 1) / (2 * terms + 2))
+
+    def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
+        first, square = _first_factor(self, n, h)
+        result = first
+        for _ in range(self.terms):
+            before, result = result, add_product(first, result, square)
+        self.tail = torch.linalg.vector_norm((result - before) * h)
+        return result
+
+
 class Division(Products):
     """The series in one call a factor, for a step that is known to turn by at most 1.3 radians.
 
-    A factor multiplies both N and I + hN, and takes the second nearer to I (Goldschmidt's method).
+    A factor multiplies both N and D = I + hN, and takes D nearer to I (Goldschmidt's method). The
+    last is I + (I − D) + (I − D)², which makes 24 terms in single precision and 96 in double.
     """
 
     few_calls = True
@@ -50,6 +69,13 @@ class Division(Products):
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
         p = n.shape[-1]
         fraction = torch.cat([n, shift_(n * h, 1)], -2)
-        for _ in range(5 if n.dtype.to_real() == torch.float32 else 6):
+        for _ in range(3 if n.dtype.to_real() == torch.float32 else 5):
             fraction = add_product(fraction, fraction, fraction.narrow(-2, p, p), -1, 2)
-        return fraction.narrow(-2, 0, p)
+        n, d = fraction.split(p, -2)
+        return add_product(n, add_product(n, n, d, -1 / 3), d, -3, 3)
+
+
+def _first_factor(products: Products, n: Tensor, h: float | Tensor) -> tuple[Tensor, Tensor]:
+    """N(I + P), and P²."""
+    power = n @ (n * h) if isinstance(h, Tensor) else products.product(n, n, h)
+    return n - power, power * h

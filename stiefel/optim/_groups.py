@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, get_args
 
 from torch import Tensor
 
@@ -14,7 +14,13 @@ from ..constraints._layout import Constraint
 Group = dict[str, Any]
 
 # The settings that came after the first release, with the values that give its behaviour.
-ADDED = {"constrained_lr_scale": 1.0, "scale": "entry"}
+ADDED = {
+    "constrained_lr_scale": 1.0,
+    "scale": "entry",
+    "matmul_precision": "highest",
+    "direction": "steepest",
+}
+Precision = Literal["highest", "high", "medium"]
 
 
 class Settings(dict[str, Any]):
@@ -96,6 +102,12 @@ def require_range(name: str, value: Any, below: float = math.inf) -> None:
     if not valid:
         limit = "finite" if below == math.inf else f"below {below}"
         raise ValueError(f"{name} must be at least 0 and {limit}, not {value}")
+
+
+def require_choice(name: str, value: Any, choices: Any) -> None:
+    """Raise unless `value` is among those of the `Literal`."""
+    if value not in get_args(choices):
+        raise ValueError(f"unknown {name} {value!r}: choose from {get_args(choices)}")
 
 
 def learning_rate(group: Group, linear: bool) -> float | Tensor:

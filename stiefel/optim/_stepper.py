@@ -12,6 +12,7 @@ from ._sharded import ranks
 from ._step import transaction
 from ._step.batch import Batch, Rule, States, sort_alike
 from ._step.operands import Memo
+from ._step.routine import Grads, Routine
 from ._step.skips import SkipWatch
 
 
@@ -20,17 +21,22 @@ class Stepper:
 
     Attributes:
         memos: for each batch of the last step, by the id of its first parameter.
+        routine: the last step, if the next may simply repeat it.
         tallies: each capturable parameter's numbers of skipped and shortened steps.
     """
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.memos: dict[int, Memo] = {}
+        self.routine: Routine | None = None
         self.tallies: dict[Tensor, Tensor] = {}
         self.skips = SkipWatch(self.tallies)
 
-    def step(self, groups: list[Group], grads: Iterable[Tensor | None], states: States) -> None:
+    def step(self, groups: list[Group], grads: Grads, states: States) -> None:
         """Step each parameter that has a gradient, or raise and change nothing."""
+        if self.routine is not None and self.routine.step(groups, grads, states):
+            return
+        self.routine = None
         with no_inference(), torch.set_grad_enabled(False), full_precision():
             batches = self.batches(groups, grads, states)
             sharded = any(is_sharded(batch.params[0]) for batch in batches)
@@ -39,6 +45,8 @@ class Stepper:
         for batch in stepped:
             batch.memo.marks = batch.marks()
             self.memos[id(batch.params[0])] = batch.memo
+        if Routine.suits(batches, grads):
+            self.routine = Routine(groups, grads, batches, states)
         if self.tallies:
             self.skips.count_step(groups, states)
 

@@ -1,13 +1,13 @@
 """Adam, with one second moment for each matrix on a curved manifold."""
 
 import math
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
-from ._groups import Group, learning_rate, require_range
+from ._groups import Group, Precision, learning_rate, require_choice, require_range
 from ._step.batch import Batch
 from ._step.plan import Plan
 from .base import Params, _ManifoldOptimizer
@@ -32,7 +32,7 @@ def _adam(group: Group, batch: Batch) -> Plan:
         divisor = divisor * batch.geometry.entries(batch.matrices, group["scale"]) ** 0.5
     decoupled = linear and group["decoupled_weight_decay"] and decay
     return Plan(
-        lr / divisor,
+        torch.div(lr, divisor) if isinstance(divisor, Tensor) else lr / divisor,  # in one call
         momentum="exp_avg",
         keep=float(beta1),
         add=1 - float(beta1),
@@ -43,6 +43,7 @@ def _adam(group: Group, batch: Batch) -> Plan:
         decay=0.0 if decoupled else decay,
         shrink=lr * decay if decoupled else None,
         maximize=group["maximize"],
+        precision=group["matmul_precision"],
     )
 
 
@@ -88,6 +89,7 @@ class RiemannianAdam(_ManifoldOptimizer):
         decoupled_weight_decay: bool = False,
         scale: _Scale = "entry",
         constrained_lr_scale: float = 1.0,
+        matmul_precision: Precision = "highest",
         module: nn.Module | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -99,6 +101,7 @@ class RiemannianAdam(_ManifoldOptimizer):
             "decoupled_weight_decay": decoupled_weight_decay,
             "scale": scale,
             "constrained_lr_scale": constrained_lr_scale,
+            "matmul_precision": matmul_precision,
         }
         super().__init__(params, lr, weight_decay, manifold, maximize, capturable, settings, module)
 
@@ -106,8 +109,7 @@ class RiemannianAdam(_ManifoldOptimizer):
 
     def _check_settings(self, group: Group) -> None:
         _check_adam(group["betas"], group["eps"])
-        if group["scale"] not in get_args(_Scale):
-            raise ValueError(f"unknown scale {group['scale']!r}: choose from {get_args(_Scale)}")
+        require_choice("scale", group["scale"], _Scale)
 
 
 class StiefelAdam(RiemannianAdam):
@@ -136,6 +138,7 @@ class StiefelAdamW(StiefelAdam):
         capturable: bool = False,
         scale: _Scale = "column",
         constrained_lr_scale: float = 1.0,
+        matmul_precision: Precision = "highest",
         module: nn.Module | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -148,5 +151,6 @@ class StiefelAdamW(StiefelAdam):
             decoupled_weight_decay=True,
             scale=scale,
             constrained_lr_scale=constrained_lr_scale,
+            matmul_precision=matmul_precision,
             module=module,
         )

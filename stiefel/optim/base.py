@@ -17,10 +17,12 @@ from . import _compiling, _gradients, _saving
 from ._groups import (
     ADDED,
     Group,
+    Precision,
     Settings,
     constraints_of,
     kept_by,
     params_of,
+    require_choice,
     require_range,
     without_idle,
 )
@@ -115,6 +117,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         require_range("lr", group["lr"])
         require_range("constrained_lr_scale", group["constrained_lr_scale"])
         require_range("weight_decay", group["weight_decay"])
+        require_choice("matmul_precision", group["matmul_precision"], Precision)
         self._check_settings(group)
         if group["manifold"] is None and group["constraints"] is None:
             raise ValueError(
@@ -258,7 +261,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if not hasattr(self, "_watches"):  # unpickled; torch also calls this when it loads a state
             self._start_afresh()
-        self._stepper.memos = {}
+        self._stepper.memos, self._stepper.routine = {}, None
         self.param_groups = list(map(Settings, self.param_groups))
         for group in (self.defaults, *self.param_groups):
             group["format"] = _saving.FORMAT

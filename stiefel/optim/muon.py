@@ -1,16 +1,19 @@
 """Muon: steepest descent in the spectral norm."""
 
+from typing import Literal
+
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
-from ._groups import Group, Settings, require_range
+from ._groups import Group, Precision, Settings, learning_rate, require_choice, require_range
 from ._step.batch import Batch
 from ._step.plan import Plan
 from .adam import _adam, _check_adam
 from .base import Params, _ManifoldOptimizer
-from .sgd import _sgd
 
 __all__ = ["StiefelMuon"]
+
+_Direction = Literal["steepest", "gram"]
 
 
 class StiefelMuon(_ManifoldOptimizer):
@@ -21,6 +24,8 @@ class StiefelMuon(_ManifoldOptimizer):
     to converge. Other curved manifolds follow the tangent part of msign(M).
 
     Args:
+        direction: "gram" follows the tangent part of a rougher msign(M), found from its p × p Gram
+            matrix. That takes about as many steps, at half the cost on a tall matrix.
         adam_lr_scale: AdamW's learning rate as a multiple of `lr`, so that one schedule serves.
         adam_betas, adam_eps: AdamW's `betas` and `eps`.
 
@@ -40,10 +45,12 @@ class StiefelMuon(_ManifoldOptimizer):
         manifold: Manifold | None = None,
         maximize: bool = False,
         capturable: bool = False,
+        direction: _Direction = "steepest",
         adam_lr_scale: float = 0.1,
         adam_betas: tuple[float, float] = (0.9, 0.999),
         adam_eps: float = 1e-8,
         constrained_lr_scale: float = 1.0,
+        matmul_precision: Precision = "highest",
         module: nn.Module | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -51,17 +58,29 @@ class StiefelMuon(_ManifoldOptimizer):
         settings = {
             "momentum": momentum,
             "nesterov": nesterov,
+            "direction": direction,
             "adam_lr_scale": adam_lr_scale,
             "adam_betas": adam_betas,
             "adam_eps": adam_eps,
             "constrained_lr_scale": constrained_lr_scale,
+            "matmul_precision": matmul_precision,
         }
         super().__init__(params, lr, weight_decay, manifold, maximize, capturable, settings, module)
 
     @staticmethod
     def _plan(group: Group, batch: Batch) -> Plan:
         if not batch.geometry.linear:
-            return _sgd(Settings(group, dampening=0), batch)._replace(direction="spectral")
+            return Plan(
+                learning_rate(group, linear=False),
+                momentum="momentum_buffer" if group["momentum"] else None,
+                keep=group["momentum"],
+                nesterov=group["nesterov"],
+                decay=group["weight_decay"],
+                maximize=group["maximize"],
+                direction="spectral",
+                by_gram=group["direction"] == "gram",
+                precision=group["matmul_precision"],
+            )
         adamw = {
             "lr": group["lr"] * group["adam_lr_scale"],
             "betas": group["adam_betas"],
@@ -73,5 +92,6 @@ class StiefelMuon(_ManifoldOptimizer):
 
     def _check_settings(self, group: Group) -> None:
         require_range("momentum", group["momentum"])
+        require_choice("direction", group["direction"], _Direction)
         require_range("adam_lr_scale", group["adam_lr_scale"])
         _check_adam(group["adam_betas"], group["adam_eps"])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
-from ._groups import Group, learning_rate, require_range
+from ._groups import Group, Precision, learning_rate, require_range
 from ._step.batch import Batch
 from ._step.plan import Plan
 from .base import Params, _ManifoldOptimizer
@@ -26,6 +26,7 @@ def _sgd(group: Group, batch: Batch) -> Plan:
         nesterov=group["nesterov"],
         decay=group["weight_decay"],
         maximize=group["maximize"],
+        precision=group["matmul_precision"],
     )
 
 
@@ -39,6 +40,8 @@ class RiemannianSGD(_ManifoldOptimizer):
         capturable: never wait for the device, so that a CUDA graph can capture the step. A
             parameter whose step would have raised an error is left untouched instead.
         constrained_lr_scale: multiplies `lr` on curved manifolds, whatever a scheduler sets.
+        matmul_precision: "high" or "medium" lets a step use TF32 or bfloat16 products, where the
+            hardware has quicker ones. The bound on the residual holds, and the move is within 1%.
         module: the model that holds the constraints, if `params` is a trainer's own groups.
         foreach, fused: accepted as in torch, and ignored: the quickest form is always used.
     """
@@ -56,6 +59,7 @@ class RiemannianSGD(_ManifoldOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         constrained_lr_scale: float = 1.0,
+        matmul_precision: Precision = "highest",
         module: nn.Module | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -65,6 +69,7 @@ class RiemannianSGD(_ManifoldOptimizer):
             "dampening": dampening,
             "nesterov": nesterov,
             "constrained_lr_scale": constrained_lr_scale,
+            "matmul_precision": matmul_precision,
         }
         super().__init__(params, lr, weight_decay, manifold, maximize, capturable, settings, module)
 

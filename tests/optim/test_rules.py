@@ -18,7 +18,7 @@ from stiefel import (
     StiefelMuon,
     StiefelSGD,
 )
-from stiefel._maps.spectral import _QUINTICS
+from stiefel._maps.spectral import _FEW_QUINTICS, _QUINTICS
 from tests.helpers import dense_cayley, exact, orthogonality_error, point, stable_form
 
 SHAPES = [(9, 4), (5, 5), (3, 8), (4, 6, 2)]
@@ -127,6 +127,25 @@ def test_muon_follows_the_matrix_sign_to_a_tenth(path, device, shape, dtype, opt
     expected = (u * raised.unsqueeze(-2)) @ vh @ y
     error = torch.linalg.matrix_norm(muon_direction(x, 1e5 * g, **options) - expected, 2)
     assert error.max() < (1e-5 if shape[-2] == shape[-1] else 1e-3 * n**0.5)
+
+
+@pytest.mark.parametrize("shape", [(30, 7), (9, 9), (5, 70), (40, 6, 3), (420, 340)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("rank", [1, 3, 1000])
+def test_muons_gram_direction_is_the_tangent_part_of_a_rough_sign(path, device, shape, dtype, rank):
+    x = point(shape, dtype, device)
+    g = torch.randn_like(x)
+    g = g[..., :rank] @ torch.randn_like(x)[..., :rank, :] if rank <= min(shape[-2:]) else g
+    y, tall = exact(x), exact(g)
+    u, s, vh = torch.linalg.svd(tall - y @ tall.mH @ y, full_matrices=False)
+    raised = s / s.norm(4, -1, keepdim=True)
+    for a, b, c in _FEW_QUINTICS:
+        raised = a * raised + b * raised**3 + c * raised**5
+    assert ((raised - 1).abs() < 0.1)[s > s.norm(dim=-1, keepdim=True) / 50].all()
+    sign = (u * raised.unsqueeze(-2)) @ vh
+    expected = sign - y @ (y.mH @ sign + sign.mH @ y) / 2
+    there, back = (muon_direction(x, sense * g, direction="gram") for sense in (1, -1))
+    assert torch.linalg.matrix_norm((there - back) / 2 - expected, 2).max() < 1e-3
 
 
 @pytest.mark.parametrize("shape", [(200, 40), (60, 300), (400, 150), (9, 30, 4)])

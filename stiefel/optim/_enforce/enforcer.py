@@ -20,7 +20,7 @@ from ..._base.names import plain_name
 from ..._base.precision import full_precision
 from ...constraints._holders import note_mended
 from ...constraints._record import constrained, require_module
-from .._groups import Group, kept_by
+from .._groups import Group, Precision, kept_by, require_choice
 from .._step.signals import Uninterrupted
 from ..base import _ManifoldOptimizer
 from . import foreign
@@ -30,24 +30,34 @@ from .intercept import Step, intercept
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
 
-def enforce(optimizer: _Optimizer, module: nn.Module) -> _Optimizer:
+def enforce(
+    optimizer: _Optimizer, module: nn.Module, *, matmul_precision: Precision | None = None
+) -> _Optimizer:
     """Make `optimizer` keep the constraints of `module`, from its next step on.
 
     It sees each constrained weight's Riemannian gradient and no weight decay, and its move is made
     tangent and retracted. A NaN in any gradient, or a weight off its manifold, raises before
     anything changes. Step hooks see the weights and gradients themselves.
 
+    Args:
+        matmul_precision: that of the retraction, as for `StiefelSGD`. It is "highest" until given.
+
     Returns:
         `optimizer` itself. A copy or a pickle of it is not enforced, so enforce that again.
     """
     require_module(module, "enforce")
+    if matmul_precision is not None:
+        require_choice("matmul_precision", matmul_precision, Precision)
     inner = foreign.unwrapped(optimizer)
     if isinstance(inner, _ManifoldOptimizer):
         _require_agreement(inner, module)
+        for group in (inner.defaults, *inner.param_groups) if matmul_precision else ():
+            group["matmul_precision"] = matmul_precision
         return optimizer
     foreign.require_suitable(inner)
     enforcer = vars(inner).get("_stiefel_enforcer") or _Enforcer()
     enforcer.follower.search(inner, module)
+    enforcer.follower.precision = matmul_precision or enforcer.follower.precision
     note_mended(p for p, known in enforcer.follower.known.items() if known)
     # Another optimizer may have the constrained weights, and this one the rest.
     has_any = any(not c.geometry.unconstrained for _, _, c in constrained(module))

@@ -48,7 +48,8 @@ class Follower:
         self.priming = False
         self.starts: dict[Tensor, Tensor] = {}
         self.masters: States = {}
-        self.stepper = Stepper(lambda group, batch: Plan(1.0, direction="given"))
+        self.stepper = Stepper(_given)
+        self.precision = "highest"
 
     def update(self, optimizer: Optimizer) -> None:
         """Search again if a record, the optimizer's parameters or their places may have changed."""
@@ -164,7 +165,10 @@ class Follower:
             "param_names": [self.names[p] for p in params],
             "constraints": [self.constrained[p] for p in params],
             "manifold": None,
+            "blocks": 1,
+            "flatten": False,
             "capturable": False,
+            "matmul_precision": self.precision,
         }
 
     def _batches(self, params: list[Tensor]) -> list[Batch]:
@@ -185,6 +189,10 @@ class Follower:
             found[param] = self.starts[param].detach().to(dtype, copy=True)
             found[param].grad = _shaped_like(r, param).to(dtype)
         return found
+
+
+def _given(group: Group, batch: Batch) -> Plan:
+    return Plan(1.0, direction="given", precision=group["matmul_precision"])
 
 
 def _marks(param: Tensor) -> tuple[Any, ...]:

@@ -1,14 +1,19 @@
 """The step on Stiefel for an accelerator: `Fused`, in few calls and with no factorization."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ..._maps.retractions import Cayley
 from ..._numerics.linalg import shift_
-from ..._numerics.series import Series
+from ..._numerics.series import Series, ShortSeries
 from .fused import Fused
 from .operands import Operands
 from .plan import Plan, Proposal
+
+_LARGE = 256  # columns, from which one product fewer is worth a narrower range of turns
+_SHORT = 0.1  # the Schatten 6-norm of the longest step for which one term is enough
 
 
 class Accelerated(Fused):
@@ -17,7 +22,7 @@ class Accelerated(Fused):
     products: Series
 
     def __init__(self, plan: Plan, operands: Operands, long: bool = False) -> None:
-        super().__init__(plan, operands, Series(operands.xs[0].dtype, long))
+        super().__init__(plan, operands, _series(plan, operands.xs[0], long))
         self.long = long
         if isinstance(self.geometry.retraction, Cayley):
             self.probes = [*self.probes, self.products.tail]
@@ -39,3 +44,15 @@ class Accelerated(Fused):
         gram = x.mH @ x
         torch.sum(x.conj() * x, -2, out=gram.diagonal(dim1=-2, dim2=-1))
         return torch.linalg.vector_norm(shift_(gram, -1), torch.inf)
+
+
+def _series(plan: Plan, x: Tensor, long: bool) -> Series:
+    """The shortest series that is likely to do. Adam and Muon know their steps' lengths."""
+    if long or x.dtype.to_real() != torch.float32 or min(x.shape[-2:]) < _LARGE:
+        return Series(x.dtype, long)
+    length = math.inf
+    if isinstance(plan.size, float) and plan.moments:
+        length = plan.size * (x.shape[-2] * x.shape[-1]) ** 0.5
+    elif isinstance(plan.size, float) and plan.direction == "spectral":
+        length = plan.size * 1.1 * min(x.shape[-2:]) ** (1 / 6)
+    return ShortSeries(x.dtype, 1 if length <= _SHORT else 2)

@@ -3,6 +3,7 @@
 from typing import TypeGuard
 
 from ..._base.devices import is_accelerated
+from ..._base.precision import usable_precision
 from ..._kernel import library
 from ..._kernel.products import BlockedProducts
 from ..._kernel.step import Step
@@ -15,6 +16,7 @@ from .compiled import Compiled
 from .composed import Composed, Masked
 from .fused import Fused
 from .linear import InPlace
+from .lowered import Lowered
 from .masked_linear import MaskedInPlace
 from .operands import Operands
 from .plan import Plan, Proposal
@@ -36,10 +38,12 @@ def propose(plan: Plan, operands: Operands) -> Proposal:
         return Bounded(plan, operands)
     if plan.careful:  # the back ends below are quick forms, and one of them was just refused
         return Fused(plan, operands)
+    cayley = isinstance(geometry.retraction, Cayley)
+    if cayley and (precision := usable_precision(x, plan.precision, len(operands.xs))) != "highest":
+        return Lowered(plan, operands, precision)
     if library.serves(x, operands.gs):
-        cayley = isinstance(geometry.retraction, Cayley) and not geometry.of_spans
-        if cayley and Step.takes(x, plan.direction == "spectral"):  # torch's calls would dominate
-            return Compiled(plan, operands)
+        if cayley and not geometry.of_spans and Step.takes(x, plan.direction == "spectral"):
+            return Compiled(plan, operands)  # torch's calls would dominate
         if BlockedProducts.takes(x):  # symmetric products cost half
             return Fused(plan, operands, BlockedProducts(x.dtype))
     if is_accelerated(x):  # where factorizations are slow, and calls cost more than arithmetic

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.devices import is_accelerated
-from ..._base.internals import copy_all_, foreach, is_zero_tensor, version
+from ..._base.internals import copy_all_, foreach, increment_versions, is_zero_tensor, version
 from ..._base.precision import working
 from ...constraints._layout import Constraint, is_sharded
 from ...manifolds.base import Geometry
@@ -29,6 +29,7 @@ Rows = list[tuple[Tensor, str, Tensor, dict[str, Any]]]  # parameter, name, grad
 
 _PLAIN = (Tensor, nn.Parameter)
 _traits = attrgetter("shape", "dtype", "device", "layout")
+_form = attrgetter("momentum", "moments", "nesterov", "direction", "by_gram", "precision")
 
 
 def sort_alike(
@@ -98,6 +99,7 @@ class Batch:
         if touched is None:
             touched = memo.marks != self.marks() or not all(self.states)
         self.memo, self.tallies, self.touched, first = memo, tallies, touched, self.params[0]
+        memo.kernel_step = None
         if touched:
             constraint.check(first, self.names[0])
         self.capturable, self.dtype = group["capturable"], working(first.dtype)
@@ -135,6 +137,30 @@ class Batch:
     def marks(self) -> list[Any]:
         """What changes when a parameter is written to, other than through `.data`."""
         return [*map(id, self.params), *map(version, self.params), self.params[0].shape]
+
+    def renew(self, grads: list[Any], states: list[dict[str, Any]]) -> list[Any] | None:
+        """Plan the next step. Gives each x, then each state in turn, then each gradient, unchecked.
+
+        It gives None if the members' step counts, or what the rule keeps, have changed.
+        """
+        self.grads, self.states, self.touched, self._fresh = grads, states, False, []
+        counts = [state.get("step") for state in states]
+        if type(counts[0]) is not int or counts.count(counts[0]) != len(counts):
+            return None
+        old, self.plan = self.plan, self.rule(self.group, self)
+        if _form(self.plan) != _form(old):
+            return None
+        tensors = self.params.copy()
+        for name in self.stored:
+            stored: list[Any] = [state.get(name) for state in states]
+            self.stored[name] = stored
+            tensors += stored
+        return tensors + grads
+
+    def release(self) -> None:
+        """Let go of the gradients and the state, which the user may want freed."""
+        self.grads, self.states, self._fresh = [], [], []
+        self.stored = dict.fromkeys(self.stored, self.grads)
 
     def load(self) -> Operands:
         """The parameters, gradients and state as plain tensors. Shards may be gathered."""
@@ -187,7 +213,7 @@ class Batch:
             step = self.step
             for state in self.states:
                 state["step"] = step
-        torch.autograd.graph.increment_version(self.params)
+        increment_versions(self.params)
 
     def _count(self, state: dict[str, Any]) -> Tensor:
         count, device = state.get("step", 0), self.params[0].device

@@ -1,8 +1,11 @@
 """The step on Stiefel for a capturable group, which no read will check."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from ..._base.precision import lower_precision, usable_precision
 from ..._maps.cayley import Turn, turning
 from ..._numerics import linalg
 from ..._numerics.series import Division
@@ -58,12 +61,19 @@ class Bounded(Fused):
     def resolve(
         self, x: Tensor, k: Tensor | None, a: Tensor, h: float | Tensor
     ) -> tuple[Turn, float | Tensor]:
-        square = None if k is None else k.mH @ k
-        h = self._shorten(self.products.product(a.mH, a, 1, square), h, self._longest(x) / 2)
-        return turning(x, k, a, h, self.products, square), h
+        # Only terms of second order in the step come from here, so their rounding matters little.
+        with lower_precision(usable_precision(x, self.plan.precision)):
+            outside = None if k is None else k.mH @ k
+            square = self.products.product(a.mH, a, 1, outside)
+            h, unit, powers = self._shorten(square, h, self._longest(x) / 2)
+            if k is None and x.dtype.to_real() == torch.float32:
+                resolved = _resolved_square(a, square, h, unit, powers)
+                return partial(self.products.product, b=resolved), h
+        del square, powers
+        return turning(x, k, a, h, self.products, outside), h
 
     def retract(self, x: Tensor, v: Tensor, size: float | Tensor) -> Tensor:
-        v = v * -self._shorten(v.mH @ v, size, self._longest(x))
+        v = v * -self._shorten(v.mH @ v, size, self._longest(x))[0]
         return self.geometry.retraction.by_products(x, v, self._longest(x))
 
     def check(self, y: Tensor, x: Tensor | None = None) -> None:
@@ -73,21 +83,40 @@ class Bounded(Fused):
         """A radian, times the most by which `_shorten` overestimates a length."""
         return self.geometry.retraction.radian * x.shape[-1] ** (1 / 32)
 
-    def _shorten(self, square: Tensor, size: float | Tensor, longest: float) -> Tensor:
+    def _shorten(
+        self, square: Tensor, size: float | Tensor, longest: float
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """`size`, or less if size·‖V‖₂ may be over `longest`. The square is VᴴV.
 
         ‖V‖₂¹⁶ is at most ‖(VᴴV)⁸‖_F, and the powers are scaled to stay in float32's range.
+
+        Returns:
+            That size, a unit u, and (VᴴV/u)²/p with its square and its fourth power.
         """
         p = square.shape[-1]
         unit = linalg.largest(square).clamp_min(torch.finfo(square.dtype).tiny)
-        power = square / unit
-        power = self.products.product(power, power, 1 / p)
+        scaled = square / unit
+        powers = [self.products.product(scaled, scaled, 1 / p)]
         for _ in range(2):
-            power = power @ power
-        length = (unit * torch.linalg.matrix_norm(power, keepdim=True) ** (1 / 8)).sqrt()
+            powers.append(powers[-1] @ powers[-1])
+        length = (unit * torch.linalg.matrix_norm(powers[-1], keepdim=True) ** (1 / 8)).sqrt()
         most = torch.div(longest / p**0.25, length)
         self.shortened = self.operands.each(most < size, torch.sum)
-        return most.clamp(max=size)
+        return most.clamp(max=size), unit, powers
+
+
+def _resolved_square(
+    a: Tensor, square: Tensor, h: Tensor, unit: Tensor, powers: list[Tensor]
+) -> Tensor:
+    """A(I + hA)⁻¹ with no new powers: P² = −h²AᴴA, and `_shorten` has found those of AᴴA."""
+    h_squared = h.square()
+    of_fourth = (h_squared * unit).square() * a.shape[-1]
+    of_eighth = of_fourth.square()
+    eighth_and_last = torch.addcmul(powers[1], powers[2], of_eighth) * of_eighth
+    result = torch.addcmul(a, square, h)
+    result = linalg.add_product(result, result, square * h_squared, -1)
+    result = linalg.add_product(result, result, powers[0] * of_fourth)
+    return linalg.add_product(result, result, eighth_and_last)
 
 
 def _repair(y: Tensor, order: int) -> tuple[Tensor, Tensor]:

@@ -64,7 +64,7 @@ class Fused(Proposal):
         a, k = self.split(x, d)
         del d
         if self.plan.direction == "spectral":
-            a, k = orthogonalize(g, a, k, self.products, self.plan.careful)
+            a, k = orthogonalize(g, a, k, self.products, self.plan.careful, self.plan.by_gram)
         elif self.gain != 2:
             a.mul_(self.gain / 2)
         if not by_cayley:
@@ -98,7 +98,7 @@ class Fused(Proposal):
         """The direction D, and the new momentum unless that is left to `move`."""
         if m is None:
             return g.clone(), None
-        m = _momentum(self.plan, g, m)
+        m = momentum(self.plan, g, m)
         if self.follows:
             return m, None
         b = self.products.product(x.mH, m)
@@ -178,7 +178,7 @@ def gain_of(plan: Plan, geometry: Any) -> float:
     return geometry.skew_gain if plan.direction == "gradient" else 1.0
 
 
-def _momentum(plan: Plan, g: Tensor, m: Tensor) -> Tensor:
+def momentum(plan: Plan, g: Tensor, m: Tensor) -> Tensor:
     """keep·m + add·g, in one pass where torch has one."""
     if plan.moments:
         return torch.lerp(m, g, 1 - plan.keep)

@@ -38,7 +38,8 @@ class MaskedInPlace(Proposal):
         cleared = foreach.mul([g.view(bits) for g in gs], packing.each(self.moved.to(bits)))
         gs = [g.view(xs[0].dtype) for g in cleared]
         direction = self._adapt(xs, gs, *state) if plan.moments else self._follow(gs, *state)
-        foreach.addcmul_(xs, direction, self._or_zero(plan.size), -1)
+        size = plan.size * plan.root_bias if plan.moments else plan.size
+        foreach.addcmul_(xs, direction, self._or_zero(size), -1)
         packing.unpack(stored, packed)
         if not operands.geometry.unconstrained:
             (x,) = operands.xs
@@ -57,17 +58,22 @@ class MaskedInPlace(Proposal):
     def _adapt(self, xs: Any, gs: Any, ms: Any, vs: Any, peaks: Any = None) -> Any:
         """Decay the weights, update Adam's moments, and return the direction."""
         plan, each = self.plan, self.packing.each
-        if plan.shrink is not None:
-            foreach.mul_(xs, each(1 - self.on * _flat(plan.shrink)))
-        foreach.lerp_(ms, gs, self._or_zero(1 - plan.keep))
-        foreach.mul_(vs, self._or_one(plan.beta2))
+        on, bias = each(self.on), plan.root_bias
+        if isinstance(plan.shrink, Tensor):
+            foreach.addcmul_(xs, xs, self._or_zero(plan.shrink), -1)
+        elif plan.shrink is not None:
+            foreach.addcmul_(xs, xs, on, -plan.shrink)
+        foreach.lerp_(ms, gs, foreach.mul(on, 1 - plan.keep))
+        foreach.mul_(vs, foreach.pow(plan.beta2, on))
         foreach.addcmul_(vs, foreach.mul(gs, 1 - plan.beta2), gs)
         if peaks:
             foreach.maximum_(peaks, vs)
         roots = foreach.sqrt(peaks or vs)
-        if isinstance(plan.root_bias, Tensor):
-            foreach.div_(roots, each(plan.root_bias.reshape(-1)))
-        foreach.add_(roots, each(1 - self.on + plan.eps))  # no 0/0 where nothing moves
+        # The bias is left to the step's size. Where nothing moves, there must be no 0/0.
+        eps = plan.eps * (bias.reshape(-1) if isinstance(bias, Tensor) else bias)
+        if plan.eps < 1e-20 or not isinstance(eps, Tensor):
+            eps = 1 - self.on + eps
+        foreach.add_(roots, each(eps))
         return foreach.div(ms, roots)
 
     def _or_one(self, value: float) -> list[Tensor]:

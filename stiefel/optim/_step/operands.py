@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernel.step import Step
 from ...manifolds.base import Geometry
 from ...sparse._entries import values_on, with_values
 
@@ -18,6 +19,7 @@ class Memo:
 
     marks: list[Any] | None = None  # what changes when one of its parameters is written to
     kernel_results: Tensor | None = None  # memory for `Compiled` to use again
+    kernel_step: Step | None = None  # and its step, if that is the one that the batch takes
     defect_limits: Tensor | None = None  # for each parameter, the most that `Bounded` repairs
 
 

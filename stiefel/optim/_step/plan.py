@@ -23,6 +23,8 @@ class Plan(NamedTuple):
         moments: the name of v, and then of its running maximum, if that stands in for it in τ.
         direction: "gradient" as above. "spectral" follows `Geometry.spectral` of d. With "given",
             g is a direction from elsewhere, and r is its tangent part whatever the metric.
+        by_gram: whether a spectral direction on Stiefel is the cheaper one of `gram_sign`.
+        precision: the `matmul_precision` that the step may use.
         careful: whether to cope with any finite g, and with an x that is off by rounding.
         unread: whether nothing may be read, so that a parameter that fails must stay as it is.
         allowed: for an `unread` plan, whether each parameter may step, if that has been worked out.
@@ -42,6 +44,8 @@ class Plan(NamedTuple):
     shrink: float | Tensor | None = None
     maximize: bool = False
     direction: Literal["gradient", "spectral", "given"] = "gradient"
+    by_gram: bool = False
+    precision: str = "highest"
     careful: bool = False
     unread: bool = False
     allowed: Tensor | None = None

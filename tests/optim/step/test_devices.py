@@ -34,7 +34,7 @@ class Calls(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names, self.dtypes = [], set()
+        self.names, self.dtypes, self.multiplications = [], set(), 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -43,6 +43,8 @@ class Calls(TorchDispatchMode):
         ):
             self.names.append(function.overloadpacket.__name__)
             self.dtypes |= {t.dtype.to_real() for t in tree_leaves(result) if torch.is_tensor(t)}
+            if self.names[-1].rstrip("_") in ("mm", "bmm", "addmm", "baddbmm"):
+                self.multiplications += args[-2].numel() * args[-1].shape[-1]
         return result
 
     def require_quick(self):
@@ -241,3 +243,31 @@ def test_mps_gets_only_what_it_has(monkeypatch, name, mode):
 def test_double_precision_on_mps_names_dtype(dtype):
     with pytest.raises(ValueError, match=r"MPS has no torch.*set dtype to"):
         Stiefel().random(4, 2, dtype=dtype, device="mps")
+
+
+@pytest.mark.parametrize(
+    ("name", "lr", "capturable", "square", "tall"),
+    [
+        ("sgd", 0.1, False, 6, 5.75),
+        ("adam", 5e-4, False, 6, 7.5),
+        ("adam", 0.1, False, 7, 7.75),
+        ("sgd", 0.1, True, 14, 10.5),
+    ],
+)
+def test_the_arithmetic_of_a_step_in_products_like_its_gram_matrix(
+    name, lr, capturable, square, tall
+):
+    for rows, expected in ((512, square), (2048, tall)):
+        calls = second_step(name, [(rows, 512)], lr=lr, capturable=capturable)
+        assert calls.multiplications == expected * rows * 512**2
+
+
+@pytest.mark.parametrize("angle", [1e-3, 0.05, 0.14, 0.28, 0.6])
+@pytest.mark.parametrize("rank", [1, 256])
+def test_the_shorter_series_of_a_large_matrix_is_exact(emulated, device, rank, angle):
+    x = point((256, 256), torch.float32, device).detach()
+    start, g = exact(x), torch.randn_like(x[:, :rank]) @ torch.randn_like(x[:rank])
+    skew = exact(g) @ start.mH - start @ exact(g).mH
+    lr = angle / torch.linalg.matrix_norm(skew, 2).item()
+    stiefel.StiefelSGD([x], lr).step(grads=[g])
+    torch.testing.assert_close(exact(x), dense_cayley(start, exact(g), lr), rtol=0, atol=1e-6)
