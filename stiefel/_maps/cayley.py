@@ -68,7 +68,7 @@ def _is_too_long(n: Tensor, h: float | Tensor) -> bool:
         return False
     if isinstance(h, Tensor):
         return bool((h * largest(n)).max() > _REACH)
-    return abs(h) * n.detach().abs().max().item() > _REACH
+    return abs(h) * n.abs().max().item() > _REACH
 
 
 def _elimination(n: Tensor, h: float | Tensor, products: Products) -> Turn:

@@ -5,7 +5,7 @@ None reads from an accelerator.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, wraps
+from functools import cache, reduce, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -201,9 +201,8 @@ def rough_defect(x: Tensor, plain_gram: Tensor) -> Tensor:
     The diagonal, where every term has one sign, comes from torch's pairwise sum.
     """
     if x.shape[-2] > _SHORT_SUM[x.dtype.to_real()]:
-        diagonal = plain_gram.diagonal(dim1=-2, dim2=-1).zero_()
-        for (rows,) in in_row_blocks(x):
-            diagonal.add_(torch.linalg.vecdot(rows, rows, dim=-2))
+        sums = (torch.linalg.vecdot(rows, rows, dim=-2) for (rows,) in in_row_blocks(x))
+        plain_gram.diagonal(dim1=-2, dim2=-1).copy_(reduce(torch.add, sums))
     return shift_(plain_gram, -1)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._base.internals import has_values
 from .linalg import add_product, add_product_, add_scaled, gram, inverse, shift_
 
 
@@ -43,8 +44,28 @@ class Products:
         return x.mH @ x if self.few_calls else gram(x)
 
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
-        """N(I + hN)⁻¹."""
-        return n @ _inverse_near_identity(shift_(n * h, 1))
+        """N(I + hN)⁻¹, as N(I + P)(I + P²)(I + P⁴)… for P = −hN if that is small.
+
+        On the CPU an inverse costs about ten products, and looking at ‖P²‖ costs nothing.
+        """
+        if not (n.is_cpu and n.numel() and has_values(n)) or n.requires_grad or n.shape[-1] < 8:
+            return n @ inverse(shift_(n * h, 1))
+        first, power = self.first_factor(n, h)
+        size, eps = torch.linalg.matrix_norm(power).max().item(), torch.finfo(n.dtype).eps
+        if not size < 0.25:
+            return n @ inverse(shift_(n * h, 1))
+        result = add_product(first, first, power)
+        if size**3 <= eps < size**2:  # I + P² + P⁴ is enough, and saves a product
+            return add_product(first, result, power)
+        while (size := size * size) > eps:
+            power = power @ power
+            result = add_product(result, result, power)
+        return result
+
+    def first_factor(self, n: Tensor, h: float | Tensor) -> tuple[Tensor, Tensor]:
+        """N(I + P), and P²."""
+        power = n @ (n * h) if isinstance(h, Tensor) else self.product(n, n, h)
+        return n - power, power * h
 
 
 TORCH = Products()
@@ -53,21 +74,3 @@ TORCH = Products()
 def by_columns(a: Tensor) -> bool:
     """Whether A is the transpose of a wide matrix. Its products should be stored as it is."""
     return a.shape[-2] > a.shape[-1] > 1 and a.stride(-2) == 1
-
-
-def _inverse_near_identity(m: Tensor) -> Tensor:
-    """M⁻¹, as (I + D)(I + D²)(I + D⁴)… for D = I − M if that is small.
-
-    Inverting a batch on the CPU costs over ten products, and looking at ‖D‖ there costs nothing.
-    """
-    if m.ndim == 2 or not m.is_cpu or m.shape[-1] < 8 or m.numel() == 0 or m.requires_grad:
-        return inverse(m)
-    d = shift_(-m, 1)
-    error = torch.linalg.matrix_norm(d).max().item() ** 2
-    if not error < 0.25:
-        return inverse(m)
-    result = shift_(d.clone(), 1)
-    while error > torch.finfo(m.dtype).eps:
-        d, error = d @ d, error**2
-        result = add_product(result, result, d)
-    return result

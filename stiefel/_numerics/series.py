@@ -29,7 +29,7 @@ class Series(Products):
         self.most_tail = _NEGLIGIBLE[dtype.to_real()] ** 0.5
 
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
-        result, power = _first_factor(self, n, h)
+        result, power = self.first_factor(n, h)
         result = add_product(result, result, power)
         for _ in range(2, self.factors):
             power = power @ power
@@ -49,7 +49,7 @@ class ShortSeries(Series):
         self.most_tail = _NEGLIGIBLE[dtype.to_real()] ** ((2 * terms + 1) / (2 * terms + 2))
 
     def resolve(self, n: Tensor, h: float | Tensor) -> Tensor:
-        first, square = _first_factor(self, n, h)
+        first, square = self.first_factor(n, h)
         result = first
         for _ in range(self.terms):
             before, result = result, add_product(first, result, square)
@@ -73,9 +73,3 @@ class Division(Products):
             fraction = add_product(fraction, fraction, fraction.narrow(-2, p, p), -1, 2)
         n, d = fraction.split(p, -2)
         return add_product(n, add_product(n, n, d, -1 / 3), d, -3, 3)
-
-
-def _first_factor(products: Products, n: Tensor, h: float | Tensor) -> tuple[Tensor, Tensor]:
-    """N(I + P), and P²."""
-    power = n @ (n * h) if isinstance(h, Tensor) else products.product(n, n, h)
-    return n - power, power * h

@@ -10,15 +10,20 @@ from torch.optim import Optimizer
 
 from ..._base.internals import foreach, version
 from ..._base.precision import working
+from ..._kernel import library
+from ..._kernel.products import BlockedProducts
+from ..._numerics.linalg import is_wide, sym
 from ...constraints import _holders
 from ...constraints._layout import Constraint, is_sharded, local, shard_like, shards_by_copy
 from ...constraints._record import edit_count, parameters_of
 from ...manifolds import Euclidean
+from ...manifolds.base import Geometry
 from ...sparse._entries import dense, stored_values
 from .._groups import Group, params_of
 from .._parameters import check_parameter, warn_if_geoopt
 from .._sharded import ranks
 from .._step import guard
+from .._step.back_ends import is_fusible
 from .._step.batch import Batch, States
 from .._step.overlap import require_separate
 from .._step.plan import Plan
@@ -50,6 +55,7 @@ class Follower:
         self.masters: States = {}
         self.stepper = Stepper(_given)
         self.precision = "highest"
+        self.last_group: tuple[tuple[Any, ...], Group] = (), {}
 
     def update(self, optimizer: Optimizer) -> None:
         """Search again if a record, the optimizer's parameters or their places may have changed."""
@@ -85,7 +91,7 @@ class Follower:
             self.masters.pop(param, None)
         self.params, self.names, self.known, self.constrained = params, names, known, constrained
         self.like_free = {p for p, c in constrained.items() if isinstance(c.manifold, Euclidean)}
-        self.modules, self.edits = modules, edit_count()
+        self.modules, self.edits, self.last_group = modules, edit_count(), ((), {})
 
     def stand_ins(self, optimizer: Optimizer) -> dict[Tensor, Tensor]:
         """Check everything, and copy each constrained weight that has a gradient."""
@@ -160,6 +166,13 @@ class Follower:
         return flag
 
     def _group(self, params: Collection[Tensor]) -> Group:
+        """A group of these weights. It is the last one if it can be, whose step may be repeated."""
+        key = self.precision, *map(id, params)
+        if self.last_group[0] != key:
+            self.last_group = key, self._new_group(params)
+        return self.last_group[1]
+
+    def _new_group(self, params: Collection[Tensor]) -> Group:
         return {
             "params": list(params),
             "param_names": [self.names[p] for p in params],
@@ -180,15 +193,40 @@ class Follower:
         operands = batch.load()
         gradient = dense(operands.g)
         if not self.priming:
-            gradient = batch.geometry.gradient(operands.x, gradient)
-        gradients = [gradient] if len(batch.params) == 1 else gradient.unbind()
+            gradient = _riemannian(batch.geometry, operands.x, gradient)
+        params, alone = batch.params, len(batch.params) == 1
+        gradients = [gradient] if alone else gradient.unbind()
+        if batch.direct and _are_plain([*params, gradient]) and not batch.geometry.linear:
+            # Nothing needs reshaping, and the stack is a copy already.
+            copies = [operands.x.clone()] if alone else operands.x.unbind()
+            for copy, r in zip(copies, gradients, strict=True):
+                copy.grad = r
+            self.starts.update(zip(params, params, strict=True))
+            return dict(zip(params, copies, strict=True))
         found = {}
-        for param, x, r in zip(batch.params, operands.xs, gradients, strict=True):
+        for param, x, r in zip(params, operands.xs, gradients, strict=True):
             self.starts[param] = _shaped_like(x, param)
             dtype = param.dtype if param in self.like_free else x.dtype
             found[param] = self.starts[param].detach().to(dtype, copy=True)
             found[param].grad = _shaped_like(r, param).to(dtype)
         return found
+
+
+def _riemannian(geometry: Geometry, x: Tensor, g: Tensor) -> Tensor:
+    """The gradient, by the kernel's products where those are quicker than torch's."""
+    if not is_fusible(geometry) or geometry.of_spans:
+        return geometry.gradient(x, g)
+    if not (library.serves(x, [g]) and BlockedProducts.takes(x)):
+        return geometry.gradient(x, g)
+    if is_wide(x):
+        return _riemannian(geometry, x.mT, g.mT).mT
+    product = BlockedProducts(x.dtype).product
+    b = product(g.mT, x)
+    return product(x, b if geometry.canonical else sym(b), -1, g)
+
+
+def _are_plain(tensors: list[Tensor]) -> bool:
+    return all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_conj, tensors))
 
 
 def _given(group: Group, batch: Batch) -> Plan:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._base.devices import has_double, is_recording
-from ..._base.internals import foreach, has_values
+from ..._base.internals import foreach, has_values, is_intercepted
 from ...constraints._layout import is_sharded
 from ...sparse._entries import stored_values
 from .back_ends import is_fusible, propose
@@ -71,6 +71,8 @@ def unread(batch: Batch, operands: Operands) -> Proposal:
 
 def read(probes: list[Tensor]) -> list[float]:
     """The values of scalar tensors, in one transfer from each device."""
+    if all(probe.is_cpu for probe in probes) and not is_intercepted():
+        return list(map(Tensor.item, probes))
     values = [0.0] * len(probes)
     for device in dict.fromkeys(probe.device for probe in probes):
         places = [i for i, probe in enumerate(probes) if probe.device == device]
@@ -86,7 +88,8 @@ def size_of(gs: list[Tensor]) -> Tensor:
     # On the CPU a sum is several times as fast as a norm, but it takes a call for each tensor.
     long = gs[0].is_cpu and sum(map(Tensor.numel, gs)) > 4096 * len(gs)
     parts = [g.sum() for g in gs] if long else list(foreach.norm(gs))
-    return torch.stack(parts).sum().abs()
+    total = parts[0] if len(parts) == 1 else torch.stack(parts).sum()
+    return total.abs() if long else total
 
 
 def _accepted(proposal: Proposal, readings: list[float]) -> Proposal | None:

@@ -65,7 +65,7 @@ class Routine:
             if self._marks() != self.marks:
                 return False
             self._advance(states)
-            self.marks = self._marks()
+            self.marks[: len(self.params)] = map(version, self.params)
             return True
         finally:
             for member in self.members:
