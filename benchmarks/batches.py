@@ -4,6 +4,8 @@
 
 pymanopt gets NumPy derivatives and the fastest of its methods and manifolds. Its problems are
 scaled back to 1 first, its tolerance is 1e-5, and its time is that of the first 200, times 50.
+
+Last, 200 of the problems are solved as one, with a tuple of parts and with a stack.
 """
 
 import math
@@ -47,6 +49,14 @@ def main():
             f"largest error {error(result.x):.0e}, {result.nfev} evaluations, "
             f"{result.nhev} products"
         )
+
+    def total(x):
+        return (x * (unit[:SAMPLE] @ x)).sum()
+
+    forms = (total, x0[:SAMPLE]), (lambda *x: total(torch.stack(x)), tuple(x0[:SAMPLE]))
+    rounds = [[stiefel.minimize(*form).seconds for form in forms] for _ in range(5)]
+    stack, parts = map(min, zip(*rounds, strict=True))
+    print(f"a stack: {stack:.2f} s, a tuple: {parts:.2f} s, {parts / stack:.1f} times as long")
 
 
 if __name__ == "__main__":

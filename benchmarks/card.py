@@ -17,6 +17,7 @@ COMMANDS = {
         name: [f"benchmarks/{name}.py"]
         for name in ("step", "graphs", "rules", "enforce", "sweep", "training", "sparse")
     },
+    "tf32": ["benchmarks/graphs.py", "--precision", "high"],
 }
 
 

@@ -35,7 +35,11 @@ def bare(model):
 def main():
     args = parser_for(__doc__).parse_args()
     announce(args.device)
-    makers = bare, lambda m: stiefel.enforce(bare(m), m), stiefel.StiefelAdamW
+    makers = (
+        lambda m: bare(stiefel.unconstrain(m)),
+        lambda m: stiefel.enforce(bare(m), m),
+        stiefel.StiefelAdamW,
+    )
     print("\n| Constrained | AdamW, ms | Enforced | StiefelAdamW |\n" + "|---" * 4 + "|")
     for name, shapes in MODELS.items():
         steps = [make(build(*shapes, args.device)).step for make in makers]

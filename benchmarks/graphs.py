@@ -1,6 +1,6 @@
 """A step on a GPU beside POGO's: as it is, with `capturable=True`, and replayed as a CUDA graph.
 
-    python benchmarks/graphs.py [--compile]
+    python benchmarks/graphs.py [--compile] [--precision high]
 
 Gradients have a norm of about one a column, so that a step turns by about a hundredth of a radian.
 """
@@ -35,10 +35,12 @@ def replayed(step):
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--compile", action="store_true", help="also time the compiled step")
+    parser.add_argument("--precision", choices=["highest", "high", "medium"], default="highest")
     parser.add_argument("--only", default="", help="the shapes whose name has this text")
     parser.set_defaults(device=torch.device("cuda"), seconds=0.2)
     args = parser.parse_args()
     announce(args.device)
+    torch.set_float32_matmul_precision(args.precision)  # which is how POGO gets it
     header = ["Shape", "Rule", "POGO", "Default", "Capturable", "Graph"] + [
         "Compiled"
     ] * args.compile
@@ -48,7 +50,7 @@ def main():
         for kind, (optimizer, options) in KINDS.items():
             field = {"POGO": peers(start, count, kind == "Adam", args.lr)["POGO"]}
             for capturable in (False, True):
-                settings = {**options, "capturable": capturable}
+                settings = {**options, "capturable": capturable, "matmul_precision": args.precision}
                 field[capturable] = [ours(start, count, optimizer, args.lr, **settings)]
             best = race(field, start, args.seconds, scale=max(shape) ** -0.5)
             step = best[True].optimizer.step

@@ -1,10 +1,12 @@
-"""Muon beside SGD on small matrices, and Adam on free parameters beside torch's fused one.
+"""The Python in a step, and Adam on free parameters beside torch's fused one.
 
 python benchmarks/rules.py [--device cuda]
 """
 
+import statistics
+
 import torch
-from step import ROUNDS, announce, ours, parser_for, race, timed
+from step import ROUNDS, announce, parser_for, timed
 
 import stiefel
 
@@ -17,14 +19,22 @@ FREE = {
 }
 
 
-def muon(args):
-    print("\n| Shape | StiefelSGD, ms | StiefelMuon, ms | Ratio |\n|---|---|---|---|")
-    for name, shape in {"128 × 64": (128, 64), "512 of 32 × 32": (512, 32, 32)}.items():
-        start = stiefel.Stiefel().random(shape, device=args.device)
-        kinds = stiefel.StiefelSGD, stiefel.StiefelMuon
-        field = {kind: [ours(start, 1, kind, args.lr, momentum=0.9)] for kind in kinds}
-        first, second = (c.seconds * 1e3 for c in race(field, start, args.seconds).values())
-        print(f"| {name} | {first:.3g} | {second:.3g} | {second / first:.1f} |")
+def overhead(args):
+    """A step of 4 × 2 is nearly all Python."""
+    print("\n| Optimizer | One 4 × 2 matrix, µs | With a bias |\n|---|---|---|")
+    for kind in (stiefel.StiefelSGD, stiefel.StiefelAdamW, stiefel.StiefelMuon):
+        cells = []
+        for bias in (False, True):
+            layer = stiefel.nn.OrthogonalLinear(2, 4, bias=bias, device=args.device)
+            options = {} if kind is stiefel.StiefelAdamW else {"momentum": 0.9}
+            optimizer = kind(layer, args.lr, **options)
+            times = []
+            for _ in range(3000):
+                for p in layer.parameters():
+                    p.grad = torch.randn_like(p)
+                times.append(timed(optimizer.step, args.device))
+            cells.append(f"{statistics.median(times) * 1e6:.0f}")
+        print(f"| {kind.__name__} | {' | '.join(cells)} |")
 
 
 def free(args):
@@ -48,5 +58,5 @@ def free(args):
 if __name__ == "__main__":
     arguments = parser_for(__doc__).parse_args()
     announce(arguments.device)
-    muon(arguments)
+    overhead(arguments)
     free(arguments)

@@ -24,7 +24,6 @@ SMALL = {
     "100 × 100": (1, (100, 100)),
     "1000 × 10": (1, (1000, 10)),
     "4096 × 64": (1, (4096, 64)),
-    "768 × 768": (1, (768, 768)),
     "2048 of 16 × 16": (1, (2048, 16, 16)),
     "256 of 64 × 64": (1, (256, 64, 64)),
     "65,536 of 3 × 3": (1, (65536, 3, 3)),
@@ -34,7 +33,6 @@ NEARBY = {  # sizes beside SMALL's, which no tuning has seen
     "90 × 90": (1, (90, 90)),
     "1100 × 11": (1, (1100, 11)),
     "4000 × 60": (1, (4000, 60)),
-    "700 × 700": (1, (700, 700)),
     "2000 of 18 × 18": (1, (2000, 18, 18)),
     "250 of 60 × 60": (1, (250, 60, 60)),
     "50,000 of 4 × 4": (1, (50000, 4, 4)),
@@ -137,7 +135,11 @@ def measure(count, shape, args):
     for kind in args.optimizer:
         options = {} if kind == "Adam" else {"momentum": 0.9}
         field[kind] = [ours(start, count, getattr(stiefel, f"Stiefel{kind}"), args.lr, **options)]
-        if kind != "Muon":
+        if kind == "Muon":
+            field["gram"] = [
+                ours(start, count, stiefel.StiefelMuon, args.lr, direction="gram", **options)
+            ]
+        else:
             rivals = peers(start, count, kind == "Adam", args.lr)
             field |= {f"{who} {kind}": variants for who, variants in rivals.items()}
     return race(field, start, args.seconds)
@@ -148,7 +150,7 @@ def table(shapes, args):
     speedups = {kind: {} for kind in args.optimizer if kind != "Muon"}
     muon = "Muon" in args.optimizer
     header = [title for kind in speedups for title in (kind, "geoopt", "POGO", "Speed-up")]
-    header += ["Muon", "In POGO's SGD steps"] * muon
+    header += ["Muon, in SGD steps", 'With "gram"'] * muon
     print(f"\n| Shape | {' | '.join(header)} |\n{'|---' * (1 + len(header))}|")
     for name, (count, shape) in shapes.items():
         best, cells = measure(count, shape, args), []
@@ -158,7 +160,7 @@ def table(shapes, args):
             found[name] = min(best[who].seconds for who in rivals) / best[kind].seconds
             cells += [text[kind], *map(text.get, rivals), f"{found[name]:.2f}×"]
         if muon:
-            cells += [text["Muon"], f"{best['Muon'].seconds / best['POGO SGD'].seconds:.2f}"]
+            cells += [f"{best[who].seconds / best['SGD'].seconds:.1f}" for who in ("Muon", "gram")]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     means = [f"| | | **{statistics.geometric_mean(s.values()):.2f}×** |" for s in speedups.values()]
     print(f"| geometric mean | {' '.join(means)}{' | |' * muon}")
@@ -211,7 +213,7 @@ def main():
     parser.add_argument("--plot", help="write a picture of the speed-ups here")
     args = parser.parse_args()
     if "muon" in args.optimizer and "sgd" not in args.optimizer:
-        parser.error("Muon is measured in POGO's SGD steps: add sgd")
+        parser.error("Muon is measured in SGD's steps: add sgd")
     args.optimizer = [names[name] for name in args.optimizer]
 
     announce(args.device)
