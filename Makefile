@@ -28,5 +28,5 @@ $(BIN)/stiefel: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e ".[plot]"
 
 $(READY): $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q $(PIP_FLAGS) -c constraints.txt -e ".[dev]"
 	touch $@

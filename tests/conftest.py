@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +25,10 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection, and each search for optimizers, would walk all the libraries
 
 
 @pytest.fixture(scope="session")

@@ -70,16 +70,31 @@ def call(case, name, length, device):
     return (lambda x, y: m.dist(x, y) ** 2) if name == "dist" else getattr(m, name), arguments
 
 
+def of_one_vector(function, arguments):
+    """As a real function of one real vector, which gradcheck probes once and not part by part."""
+
+    def real(t):
+        return torch.stack([t.real, t.imag]) if t.is_complex() else t
+
+    def packed(numbers):
+        parts = numbers.split([real(a).numel() for a in arguments])
+        parts = [part.view(real(a).shape) for part, a in zip(parts, arguments, strict=True)]
+        pairs = zip(parts, arguments, strict=True)
+        return real(function(*(torch.complex(*p) if a.is_complex() else p for p, a in pairs)))
+
+    return packed, torch.cat([real(a).flatten() for a in arguments]).requires_grad_()
+
+
 @each_method
 @pytest.mark.parametrize("length", [0, 0.6])
 def test_first_and_second_derivatives(device, case, name, length):
     function, arguments = call(case, name, length, device)
-    arguments = [a.requires_grad_() for a in arguments]
-    if not function(*arguments).requires_grad:
+    function, numbers = of_one_vector(function, arguments)
+    if not function(numbers).requires_grad:
         assert (case, name) == ("euclidean", "residual") or name == "weingarten"
         return
-    assert gradcheck(function, arguments, fast_mode=True, check_forward_ad=name != "mean")
-    assert gradgradcheck(function, arguments, fast_mode=True)
+    assert gradcheck(function, numbers, fast_mode=True, check_forward_ad=name != "mean")
+    assert gradgradcheck(function, numbers, fast_mode=True)
 
 
 @each_method
