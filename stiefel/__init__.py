@@ -16,11 +16,13 @@ _moved.register_old_modules()
 _NAMES = {
     "constraints._json": "get_constraints set_constraints",
     "constraints._clipping": "clip_grad_norm_",
+    "constraints._adopt": "adopt",
     "constraints": "constrain param_groups project_ residuals unconstrain",
     "io": "",
     "manifolds": "Euclidean GeneralizedStiefel Grassmann Manifold SparseSupport "
     "SpecialOrthogonal Sphere Stiefel",
     "nn": "",
+    "nn._support": "set_support",
     "optim": "RiemannianAdam RiemannianSGD StiefelAdam StiefelAdamW StiefelMuon StiefelSGD enforce",
     "penalties": "Box L1 L21 Max Term",
     "problems": "",
@@ -37,10 +39,12 @@ if _typing.TYPE_CHECKING:
     from . import sparse as sparse
     from . import testing as testing
     from .constraints import *  # noqa: F403
+    from .constraints._adopt import adopt as adopt
     from .constraints._clipping import clip_grad_norm_ as clip_grad_norm_
     from .constraints._json import get_constraints as get_constraints
     from .constraints._json import set_constraints as set_constraints
     from .manifolds import *  # noqa: F403
+    from .nn._support import set_support as set_support
     from .optim import *  # noqa: F403
     from .optim import enforce as enforce
     from .penalties import *  # noqa: F403

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch import nn
 
 from stiefel import Manifold
 from stiefel.optim._step import guard
@@ -29,6 +30,19 @@ class UnitNorm(Manifold):
 
     def retract(self, x, v):
         return self.project(x + v)
+
+
+class Conv1D(nn.Module):
+    """As in Transformers, whose own class the integration's tests use."""
+
+    def __init__(self, outputs, inputs):
+        super().__init__()
+        self.nf = outputs
+        self.weight = nn.Parameter(torch.randn(inputs, outputs))
+        self.bias = nn.Parameter(torch.randn(outputs))
+
+    def forward(self, x):
+        return x @ self.weight + self.bias
 
 
 def exact(x):

@@ -28,6 +28,15 @@ def test_digits(device, monkeypatch, capsys, optimizer, lr):
     assert_trained(capsys.readouterr().out)
 
 
+def test_a_certified_network(monkeypatch, capsys):
+    options = ["--epochs", "3", "--seeds", "1", "--rates", "0.1", "--only", "stiefel"]
+    script = str(Path(DIGITS).with_name("certified.py"))
+    monkeypatch.setattr(sys, "argv", [script, *options])
+    runpy.run_path(script, run_name="__main__")
+    *_, certified, _, error, _ = capsys.readouterr().out.split("|")
+    assert float(certified.strip(" %")) > 40 and float(error) <= 1e-5
+
+
 @pytest.mark.parametrize("options", [[], ["--fsdp"]])
 def test_digits_under_torchrun(options):
     assert_trained(torchrun(DIGITS, "--epochs", "3", *options))

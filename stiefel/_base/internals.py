@@ -114,6 +114,16 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
+def convolve(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """The convolution that `layer` would do, with its padding, but with no bias."""
+    return layer._conv_forward(x, weight, None)
+
+
+def rnn_weight_names(module: nn.Module) -> list[str]:
+    """The names of the parameters of one of torch's recurrent layers, in their first order."""
+    return getattr(module, "_flat_weights_names", [])
+
+
 def source_values(a: Tensor) -> Tensor | None:
     """The values that a CSR or CSC tensor was built from, unless its own gradient is watched."""
     node: Any = a.grad_fn

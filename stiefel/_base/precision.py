@@ -80,6 +80,13 @@ class full_precision:
                 cls._saved = None
 
 
+def exact_products(device: torch.device) -> AbstractContextManager[Any]:
+    """`full_precision` for a forward pass. The compiler can only switch autocast off."""
+    if torch.compiler.is_compiling():
+        return torch.autocast(device.type, enabled=False)
+    return full_precision()
+
+
 def usable_precision(x: Tensor, wanted: str, count: int = 1) -> str:
     """The lowest precision down to `wanted` that speeds up the step of `count` such as `x`."""
     if wanted == "highest" or x.dtype != torch.float32:

@@ -58,4 +58,4 @@ def keep_tangent_grads_(module: nn.Module) -> None:
 def _tangent_part(g: Tensor, param: Tensor, constraint: Constraint) -> Tensor:
     g = constraint.load(g if constraint.geometry.linear else g.to_dense())
     with full_precision():
-        return constraint.manifold.tangent(widen(constraint.load(param)), g)
+        return constraint.manifold.tangent(constraint.point(constraint.load(param)), g)

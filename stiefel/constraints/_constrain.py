@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._base.internals import Convolution, has_values
 from .._base.names import matching, plain_name
-from .._base.precision import full_precision, widen
+from .._base.precision import double, full_precision, widen
 from .._base.warn import warn_the_user
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
 from ._layout import Constraint, local, stored_parameters
-from ._record import constrained, require_module, write_record
+from ._record import constrained, note_fitted, require_module, write_record
 from ._residuals import residual_limit, residual_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -40,6 +40,7 @@ def constrain(
     *,
     blocks: int = 1,
     flatten: bool | None = None,
+    gain: float | Literal["keep"] = 1.0,
 ) -> _Module:
     """Keep parameters of `module` on `manifold`, under this library's optimizers or `enforce`.
 
@@ -52,6 +53,8 @@ def constrain(
         blocks: split the rows into this many matrices, one for each gate or head.
         flatten: treat the parameter as one (first dimension, rest) matrix, and not as a batch.
             The default is true for convolutions.
+        gain: hold the weight at this multiple of a point. "keep" takes the multiple that fits the
+            weight best. The residual and the step are those of the point.
 
     Returns:
         `module` itself.
@@ -64,6 +67,7 @@ def constrain(
             is_kernel = isinstance(owner, Convolution) and params[key].ndim > 2
             flat = is_kernel and not isinstance(manifold, Euclidean | SparseSupport)
         constraint = Constraint(manifold, blocks, bool(flat))
+        constraint = constraint._replace(gain=_chosen_gain(gain, params[key], key, constraint))
         wanted.append((key, params[key], constraint))
         groups = owner.groups if isinstance(owner, Convolution) and flat else 1
         if groups > 1:
@@ -75,6 +79,8 @@ def constrain(
             )
     adapting = [params[key] for key, _, _ in wanted if _is_active_factor(key, params)]
     impose(module, wanted, _ADAPTED, only=set(adapting))
+    if gain == "keep":
+        note_fitted(module, (param for _, param, _ in wanted))
     return module
 
 
@@ -159,7 +165,7 @@ def impose(
         x = widen(constraint.load(param.detach()))
         values.append((param, constraint, _projection(x, name, constraint)))
         is_noticed = notice and (only is None or param in only)
-        if is_noticed and (strict or not constraint.geometry.holds(x, param.dtype).all()):
+        if is_noticed and (strict or not constraint.holds(x, param.dtype).all()):
             far.append((residual, plain_name(name, module), constraint.geometry.name))
     if notice and far:
         residual, name, manifold = max(far)
@@ -173,7 +179,7 @@ def impose(
 
 
 def _projection(x: Tensor, name: str, constraint: Constraint) -> Tensor:
-    """The nearest point to a weight's matrices."""
+    """The nearest matrices to a weight's that meet the constraint."""
     if not x.isfinite().all():
         raise ValueError(f"{name} has NaN or infinite entries: initialise it first")
     if degeneracy := constraint.geometry.degeneracy(x):
@@ -183,7 +189,23 @@ def _projection(x: Tensor, name: str, constraint: Constraint) -> Tensor:
             "weight that must start at zero, as LoRA's B does, can't be constrained"
         )
     with full_precision():
-        return constraint.manifold.project(x)
+        point = constraint.manifold.project(constraint.point(x))
+    return point if constraint.gain == 1 else point * constraint.gain
+
+
+def _chosen_gain(gain: Any, param: Tensor, name: str, constraint: Constraint) -> Any:
+    """The gain as a plain number. For "keep", the g at which ‖W − g·project(W)‖ is least."""
+    if not isinstance(gain, str) or gain != "keep":
+        return float(gain) if hasattr(gain, "__float__") else gain
+    if nn.parameter.is_lazy(param) or not has_values(param):
+        raise ValueError(f'{name} has no values for gain="keep": load it first, or give a number')
+    constraint._replace(gain=2.0).check(param, name)  # that it can have one
+    x = double(constraint.load(param.detach()))
+    if not (x.isfinite().all() and x.any()):
+        raise ValueError(f'{name} is zero or not finite: initialise it before gain="keep"')
+    with full_precision():
+        point = constraint.manifold.project(x)
+    return ((point.conj() * x).real.sum() / point.abs().square().sum()).item()
 
 
 def _is_active_factor(name: str, params: dict[str, nn.Parameter]) -> bool:

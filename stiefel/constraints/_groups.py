@@ -21,6 +21,8 @@ def param_groups(module: nn.Module) -> list[dict[str, Any]]:
         group = next((group for known, group in groups if known == constraint), None)
         if group is None:
             group = {"params": everything.only([]), "param_names": [], **constraint._asdict()}
+            if constraint.gain == 1:  # as in the groups that older checkpoints have
+                del group["gain"]
             if constraint == FREE:
                 group["manifold"] = _PlainEuclidean()
             groups.append((constraint, group))

@@ -177,13 +177,18 @@ def _begins_with(new: Tensor, old: Tensor) -> bool:
     return plain and new.ndim == old.ndim and torch.equal(new[both], old[both].to(new))
 
 
+def all_optimizers() -> list[torch.optim.Optimizer]:
+    """Those in the process that have groups of their own. Finding them is as slow as `Places`."""
+    found = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+    return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]
+
+
 class InOptimizers:
-    """The parameters of all optimizers in the process. Finding them is as slow as `Places`."""
+    """The parameters of `all_optimizers`, which are looked for only when they are asked about."""
 
     @cached_property
     def _ids(self) -> set[int]:
-        optimizers = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
-        groups = (group for o in optimizers for group in vars(o).get("param_groups", ()))
+        groups = (group for optimizer in all_optimizers() for group in optimizer.param_groups)
         return {id(p) for group in groups for p in group["params"]}
 
     def __contains__(self, param: Tensor) -> bool:

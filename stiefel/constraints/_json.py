@@ -1,7 +1,8 @@
 """A module's constraints as JSON data.
 
 Format 1 is {"format": 1, "constraints": {parameter: {"manifold", "options", "blocks", "flatten"}}}.
-The manifold is a class's name, and the options are its constructor's arguments.
+The manifold is a class's name, and the options are its constructor's arguments. Format 2 lets
+an entry have "gain" and "fitted" too, and is written only if one does.
 """
 
 import json
@@ -17,11 +18,11 @@ from .._base.warn import warn_the_user
 from ..manifolds import GeneralizedStiefel, Manifold, SparseSupport
 from ._constrain import PROJECTED, impose, located
 from ._layout import Constraint
-from ._record import constrained, require_module
+from ._record import constrained, is_fitted, note_fitted, require_module
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
-FORMAT = 1
+FORMAT = 2
 _TENSOR_OPTIONS = {GeneralizedStiefel: "B", SparseSupport: "mask"}
 
 
@@ -31,8 +32,12 @@ def get_constraints(module: nn.Module) -> dict[str, Any]:
     The names lack the parts that `torch.compile`, checkpointing and DDP add.
     """
     require_module(module, "get_constraints")
-    entries = {plain_name(name, module): describe(c) for name, _, c in constrained(module)}
-    return json.loads(json.dumps({"format": FORMAT, "constraints": entries}))
+    entries = {}
+    for name, _, constraint in constrained(module):
+        entries[plain_name(name, module)] = entry = describe(constraint)
+        if is_fitted(module, name, constraint):
+            entry["fitted"] = True
+    return json.loads(json.dumps(spec_of(entries)))
 
 
 def set_constraints(module: _Module, spec: dict[str, Any]) -> _Module:
@@ -45,8 +50,10 @@ def set_constraints(module: _Module, spec: dict[str, Any]) -> _Module:
         `module` itself.
     """
     require_module(module, "set_constraints")
-    wanted = {name: build(name, entry) for name, entry in entries_of(spec).items()}
-    impose(module, located(module, wanted), PROJECTED)
+    entries = entries_of(spec)
+    found = located(module, {name: build(name, entry) for name, entry in entries.items()})
+    impose(module, found, PROJECTED)
+    note_fitted(module, (param for name, param, _ in found if entries[name].get("fitted")))
     return module
 
 
@@ -60,13 +67,19 @@ def warn_of_dropped(module: nn.Module, saved: Iterable[str], remedy: str) -> Non
         )
 
 
+def spec_of(entries: dict[str, Any]) -> dict[str, Any]:
+    """The entries in the oldest format that holds them, which older releases can then read."""
+    is_plain = all(entry.keys().isdisjoint({"gain", "fitted"}) for entry in entries.values())
+    return {"format": 1 if is_plain else FORMAT, "constraints": entries}
+
+
 def entries_of(spec: Any) -> dict[str, Any]:
     version = spec.get("format") if isinstance(spec, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise ValueError(
             f"these constraints have format {version}, newer than {FORMAT}: upgrade stiefel"
         )
-    if version != FORMAT or not isinstance(spec.get("constraints"), dict):
+    if version not in range(1, FORMAT + 1) or not isinstance(spec.get("constraints"), dict):
         raise ValueError(
             'constraints are a dict with "format" and "constraints", as get_constraints gives, '
             f"not {spec!r:.80}"
@@ -80,7 +93,9 @@ def describe(constraint: Constraint) -> dict[str, Any]:
     for cls, key in _TENSOR_OPTIONS.items():
         if isinstance(manifold, cls) and (tensor := getattr(manifold, key)) is not None:
             options[key] = _tensor_data(tensor)
-    layout = {"blocks": constraint.blocks, "flatten": constraint.flatten}
+    layout: dict[str, Any] = {"blocks": constraint.blocks, "flatten": constraint.flatten}
+    if constraint.gain != 1:
+        layout["gain"] = constraint.gain
     return {"manifold": type(manifold).__name__, "options": options, **layout}
 
 
@@ -92,7 +107,7 @@ def build(name: str, entry: Any) -> Constraint:
                 options[key] = _tensor(options[key])
         if not isinstance(entry["flatten"], bool):
             raise ValueError(f"flatten is true or false, not {entry['flatten']!r}")
-        return Constraint(cls(**options), entry["blocks"], entry["flatten"])
+        return Constraint(cls(**options), entry["blocks"], entry["flatten"], entry.get("gain", 1.0))
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(

@@ -1,5 +1,6 @@
 """How a stored tensor, perhaps sharded over processes, maps to the matrices a manifold sees."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.internals import fsdp_copies, is_flattened
+from .._base.precision import widen
 from ..manifolds import Manifold
 from ..manifolds.base import Geometry, geometry_of
 
@@ -14,12 +16,14 @@ from ..manifolds.base import Geometry, geometry_of
 class Constraint(NamedTuple):
     """A manifold, and the way to cut a parameter into its matrices.
 
-    Pickled modules and optimizers name this class and hold its fields in this order.
+    Each matrix is `gain` times a point of the manifold. Pickled modules and optimizers name this
+    class and hold its fields in this order.
     """
 
     manifold: Manifold
     blocks: int = 1
     flatten: bool = False
+    gain: float = 1.0
 
     @property
     def geometry(self) -> Geometry:
@@ -34,6 +38,8 @@ class Constraint(NamedTuple):
             )
         if not self.geometry.unconstrained:
             refuse_flattened(param, name)
+        if self.gain != 1:
+            self._check_gain(name)
         if type(self.blocks) is not int or self.blocks < 1:
             raise ValueError(f"blocks must be a positive integer, not {self.blocks!r}")
         if self.blocks > 1 or self.flatten:
@@ -47,6 +53,34 @@ class Constraint(NamedTuple):
                 )
             param = self.meta_matrices(param)
         self.geometry.check(param, name)
+
+    def _check_gain(self, name: str) -> None:
+        if not isinstance(self.gain, int | float) or not 0 < self.gain < math.inf:
+            raise ValueError(
+                f"the gain of {name} must be a positive number, not {self.gain!r}. To take the "
+                'weight\'s own, pass gain="keep" to constrain'
+            )
+        if self.geometry.linear:
+            raise ValueError(
+                f"{name} is on {self.geometry.name}, which has no scale to hold: leave out gain"
+            )
+
+    def point(self, matrices: Tensor) -> Tensor:
+        """What the manifold sees of a weight's matrices: no gain, and at least single precision."""
+        return widen(matrices) if self.gain == 1 else widen(matrices) / self.gain
+
+    def holds(self, matrices: Tensor, dtype: torch.dtype) -> Tensor:
+        """Whether each matrix of a weight that is stored in `dtype` meets this, to rounding."""
+        geometry = self.geometry
+        return geometry.holds(widen(matrices), dtype, geometry.residual(self.point(matrices)))
+
+    def off_message(self, name: str, residual: float, remedy: str) -> str:
+        if self.gain != 1:
+            remedy += (
+                f". Its gain is {self.gain:.6g}: if it was loaded with another, give "
+                'set_constraints the saved ones, or constrain it with gain="keep" after loading'
+            )
+        return self.geometry.off_message(name, residual, remedy)
 
     def matrices(self, t: Tensor) -> Tensor:
         """`t` as a batch of matrices: a view where its strides allow, and a copy otherwise."""

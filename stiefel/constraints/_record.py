@@ -5,7 +5,7 @@ it outlives everything that replaces parameters: `load_state_dict(assign=True)`,
 `fully_shard`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ._layout import Constraint, refuse_flattened, reshard, shards_by_copy
 from ._residuals import warn_if_saved_off
 
 _RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
+_FITTED = "_stiefel_fitted"  # and those of them that `note_fitted` was told of
 FREE = Constraint(Euclidean())
 _SPARSE = Constraint(SparseSupport())
 
@@ -48,6 +49,23 @@ def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) ->
         weights = Holder(own_parameters(holder), record, f"a {type(holder).__name__}'s ")
         vars(holder).update({_RECORD: record, "_stiefel_alarm": weights})
         _edits += 1
+
+
+def note_fitted(module: nn.Module, params: Iterable[Tensor]) -> None:
+    """Say that the gain or the mask of these came from their values or from training.
+
+    A script can't repeat such a constraint, so on a resume the saved one takes its place.
+    """
+    wanted = set(params)
+    for holder in module.modules():
+        for key, constraint in vars(holder).get(_RECORD, {}).items():
+            if own_parameters(holder).get(key) in wanted:
+                vars(holder)[_FITTED] = {**vars(holder).get(_FITTED, {}), key: constraint}
+
+
+def is_fitted(module: nn.Module, name: str, constraint: Constraint) -> bool:
+    place, _, key = name.rpartition(".")
+    return vars(module.get_submodule(place)).get(_FITTED, {}).get(key) == constraint
 
 
 def require_module(module: object, function: str) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.internals import has_values, is_flattened
-from .._base.precision import full_precision, widen, working
+from .._base.precision import full_precision, working
 from .._base.warn import warn_the_user
 from ._layout import Constraint, is_sharded, refuse_flattened, stored
 
@@ -21,7 +21,7 @@ def residual_of(param: Tensor, constraint: Constraint) -> float:
     if param.numel() == 0:
         return 0.0
     with full_precision():
-        return constraint.manifold.residual(widen(constraint.load(param))).max().item()
+        return constraint.manifold.residual(constraint.point(constraint.load(param))).max().item()
 
 
 def residual_limit(param: Tensor, constraint: Constraint, single: float, double: float) -> float:
@@ -57,4 +57,4 @@ def warn_if_saved_off(
                 "one of stiefel's optimizers or with stiefel.enforce, since torch.optim's ignore "
                 "the constraint. To leave it free, as a teacher may be, call stiefel.unconstrain"
             )
-            warn_the_user(constraint.geometry.off_message(prefix + key, residual, remedy))
+            warn_the_user(constraint.off_message(prefix + key, residual, remedy))

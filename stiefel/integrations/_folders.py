@@ -16,7 +16,7 @@ from torch import nn
 from .._base.names import plain_name
 from .._base.warn import warn_the_user
 from ..constraints._holders import mark_free
-from ..constraints._json import FORMAT, entries_of, get_constraints, set_constraints
+from ..constraints._json import entries_of, get_constraints, set_constraints, spec_of
 from ..constraints._layout import stored_parameters
 from ..constraints._record import constrained
 from ..constraints._residuals import residual_of
@@ -30,7 +30,7 @@ def write_adapter(model: nn.Module, adapter: str | None, folder: Path) -> None:
     """Save the constraints of one adapter, and those of the weights that belong to none."""
     entries = entries_of(get_constraints(model))
     own = {name: e for name, e in entries.items() if _renamed(model, name, adapter, adapter)}
-    spec = {"format": FORMAT, "adapter": adapter, "constraints": own}
+    spec = {"adapter": adapter, **spec_of(own)}
     (folder / FILE).write_text(json.dumps(spec, indent=1) + "\n", encoding="utf-8")
 
 
@@ -69,7 +69,7 @@ def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None)
         )
     if missing:
         warn_the_user(f"the model lacks the constrained {', '.join(missing[:3])}")
-    set_constraints(model, {"format": FORMAT, "constraints": found})
+    set_constraints(model, spec_of(found))
 
 
 def is_kept(model: nn.Module) -> bool:

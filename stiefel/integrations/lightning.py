@@ -18,6 +18,7 @@ from ..constraints._json import entries_of, get_constraints, set_constraints, wa
 from ..constraints._record import constrained
 from ..optim import enforce
 from ..optim._groups import params_of
+from ..optim._handover import resume_fitted
 from ._folders import warn_of_unrestored
 
 # The two packages are copies of each other, and each knows only its own class as a callback.
@@ -110,6 +111,8 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
             return
         if not constrained(pl_module):
             set_constraints(pl_module, checkpoint[_KEY])
+        else:
+            resume_fitted(pl_module, checkpoint[_KEY])
         if trainer.state.fn == "fit":
             remedy = f"stiefel.set_constraints(module, checkpoint[{_KEY!r}])"
             warn_of_dropped(pl_module, entries_of(checkpoint[_KEY]), remedy)

@@ -1,6 +1,7 @@
 """Constraints under Hugging Face's `Trainer`, and in the folders that models are saved to."""
 
 import inspect
+import json
 import math
 import os
 import sys
@@ -15,9 +16,10 @@ from .._base.warn import warn_the_user
 from ..constraints import residuals
 from ..constraints._clipping import clip_grad_norm_
 from ..constraints._constrain import PROJECTED, impose
-from ..constraints._json import entries_of, get_constraints, warn_of_dropped
+from ..constraints._json import entries_of, get_constraints, spec_of, warn_of_dropped
 from ..constraints._record import constrained, require_module
 from ..optim import enforce
+from ..optim._handover import resume_fitted
 from ._folders import (
     FILE,
     KEY,
@@ -38,6 +40,7 @@ except ImportError as error:
 __all__ = ["StiefelCallback", "keep_constraints"]
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_FITTED = "stiefel_fitted"  # in a trainer's state: the masks and gains that no script can repeat
 _Source = str | os.PathLike[str] | None
 
 
@@ -121,6 +124,8 @@ class StiefelCallback(transformers.TrainerCallback):
         # The trainer saves this dict in each checkpoint, and loads it wherever it resumes from.
         saved = state.stateful_callbacks.get(KEY, ())
         warn_of_dropped(model, saved, "keep_constraints(model, checkpoint_folder)")
+        if fitted := state.stateful_callbacks.pop(_FITTED, None):
+            resume_fitted(model, json.loads(fitted))
         state.stateful_callbacks[KEY] = list(entries_of(get_constraints(model)))
         impose(model, constrained(model), PROJECTED)
         enforce(found["optimizer"], model)
@@ -140,6 +145,16 @@ class StiefelCallback(transformers.TrainerCallback):
         if self._max_norm > 0:
             clip_grad_norm_(found["model"], self._max_norm)
         self._give_back_clipping(args)
+
+    def on_save(self, args: Any, state: Any, control: Any, **found: Any) -> None:
+        # No hook comes just before a checkpoint, and another callback may have changed a mask.
+        fitted = {
+            n: e for n, e in entries_of(get_constraints(found["model"])).items() if "fitted" in e
+        }
+        path = Path(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json")
+        if fitted and args.should_save and path.is_file():
+            state.stateful_callbacks[_FITTED] = json.dumps(spec_of(fitted))
+            state.save_to_json(path)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         self._give_back_clipping(args)

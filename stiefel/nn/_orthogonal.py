@@ -67,11 +67,12 @@ class OrthogonalConv2d(nn.Conv2d):
 
 
 @torch.no_grad()
-def draw_(weight: Tensor, blocks: int = 1) -> None:
-    """Fill `weight` so that, after `project_`, it has the Haar distribution."""
+def draw_(weight: Tensor, blocks: int = 1, rows: int | None = None) -> None:
+    """Fill `weight` so that, after `project_`, each block of `rows` has the Haar distribution."""
     if is_sharded(weight) or not has_values(weight):
         weight.normal_()  # no rank holds the whole matrix; its polar factor is Haar too
         return
-    shape = blocks, len(weight) // blocks, weight.shape[1:].numel()
+    rows = rows or len(weight) // blocks
+    shape = blocks, rows, weight.numel() // (blocks * rows)
     point = Stiefel().random(shape, dtype=weight.dtype, device=weight.device)
     weight.copy_(point.reshape(weight.shape))

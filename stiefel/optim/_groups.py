@@ -19,6 +19,7 @@ ADDED = {
     "scale": "entry",
     "matmul_precision": "highest",
     "direction": "steepest",
+    "gain": 1.0,
 }
 Precision = Literal["highest", "high", "medium"]
 
@@ -77,7 +78,8 @@ def constraints_of(group: Group) -> list[Constraint]:
                 "change them, use add_param_group, or constrain and then a new optimizer"
             )
         return group["constraints"]
-    return [Constraint(group["manifold"], group["blocks"], group["flatten"])] * len(group["params"])
+    layout = group["blocks"], group["flatten"], group.get("gain", 1.0)
+    return [Constraint(group["manifold"], *layout)] * len(group["params"])
 
 
 def kept_by(groups: list[Group]) -> dict[Tensor, Constraint]:

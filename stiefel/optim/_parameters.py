@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.internals import has_values
-from .._base.precision import full_precision, widen
+from .._base.precision import full_precision
 from ..constraints._groups import Members
 from ..constraints._layout import Constraint
 from ..constraints._record import FREE
@@ -35,8 +35,8 @@ def look_up(group: Group, module: nn.Module) -> Members:
     """Give a trainer's group the names and constraints that its parameters have in `module`."""
     everything = Members(module)
     known = {param: (name, constraint) for name, param, constraint in everything.found}
-    if (group["blocks"], group["flatten"]) != (1, False):
-        raise ValueError("module= has each parameter's blocks and flatten: leave them out here")
+    if (group["blocks"], group["flatten"], group["gain"]) != (1, False, 1):
+        raise ValueError("module= has each parameter's gain, blocks and flatten: leave them out")
     for param, name in zip(group["params"], group["param_names"], strict=True):
         if param not in known:
             raise ValueError(
@@ -112,8 +112,8 @@ def check_parameter(param: Tensor, name: str, constraint: Constraint, values: bo
         check_indices(param, name)
     if values and has_values(param) and not constraint.geometry.unconstrained:
         with full_precision():
-            x = widen(constraint.load(param.detach()))
-            held = param.numel() == 0 or constraint.geometry.holds(x, param.dtype).all()
+            x = constraint.load(param.detach())
+            held = param.numel() == 0 or constraint.holds(x, param.dtype).all()
         if not held:
             residual = residual_of(param, constraint)
-            raise ValueError(constraint.geometry.off_message(name, residual, REMEDY))
+            raise ValueError(constraint.off_message(name, residual, REMEDY))

@@ -19,7 +19,7 @@ from .._base.precision import working
 from ..constraints._layout import Constraint
 from ..manifolds import Manifold, SparseSupport
 from ..sparse._entries import canonical, stored_values
-from ._groups import Group, constraints_of, names_of
+from ._groups import Group, constraints_of, names_of, without_idle
 
 FORMAT = 2
 
@@ -146,8 +146,11 @@ def _restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
         rows = [row] * len(saved["params"])
     constraints = list(map(_constraint, rows, constraints_of(live), names_of(live)))
     kept = {key: live[key] for key in ("param_names", "manifold", "blocks", "flatten")}
+    # The state is relative to the gain, so it fits any.
+    saved = {key: value for key, value in saved.items() if key != "gain"}
+    kept |= without_idle({"gain": live["gain"]})
     if live["constraints"] is None and all(c == constraints[0] for c in constraints):
-        shared = constraints[0]._asdict() if constraints else {}
+        shared = {"manifold": constraints[0].manifold} if constraints else {}
         return {**saved, **kept, **shared, "constraints": None}
     return {**saved, **kept, "manifold": None, "constraints": constraints}
 

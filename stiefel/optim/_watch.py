@@ -5,7 +5,7 @@ from torch import Tensor
 from .._base.internals import own_parameters
 from ..constraints import _holders
 from ..constraints._groups import Members
-from ..constraints._layout import is_sharded, shards_by_copy
+from ..constraints._layout import Constraint, is_sharded, shards_by_copy
 from ..constraints._record import FREE, edit_count, parameters_of
 from ._groups import Group, params_of
 
@@ -46,6 +46,12 @@ class ModuleWatch:
                     f"{name} was {change} after the optimizer was built: build it afterwards"
                 )
         self.edits = edit_count()
+
+    def accept(self, changes: dict[Tensor, Constraint]) -> None:
+        """Expect these constraints from now on."""
+        for name, param, _ in parameters_of(self.module):
+            if param in changes:
+                self.constraints[name] = changes[param]
 
     def _follow(self, groups: list[Group]) -> None:
         """Watch the parameters that are now in these places, or raise if the groups lack one."""

@@ -105,7 +105,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         """Raise unless the rule's own settings are valid."""
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group, which may carry its own `manifold`, `blocks` and `flatten`."""
+        """Add a group, which may carry its own `manifold`, `blocks`, `flatten` and `gain`."""
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError('a parameter group is a dict with a "params" entry')
         group = Settings({**self.defaults, **param_group})
@@ -244,9 +244,8 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         def after(_: object) -> None:
             groups, states, self._loaded_supports = restored.pop()
             for live, group in zip(self.param_groups, groups, strict=True):
-                live.update(
-                    {k: group[k] for k in (*Constraint._fields, "constraints", "param_names")}
-                )
+                own = (*Constraint._fields, "constraints", "param_names")
+                live.update({key: group[key] for key in own if key in group})
             self.state.update(states)
 
         # As hooks, these run inside the user's own: after theirs adapt, and before theirs look.

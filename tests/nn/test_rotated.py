@@ -9,19 +9,7 @@ from torch import nn
 
 import stiefel
 from stiefel.nn import Rotated, merge, rotate, rotations
-
-
-class Conv1D(nn.Module):
-    """As in Transformers, whose own class the integration's tests use."""
-
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.nf = outputs
-        self.weight = nn.Parameter(torch.randn(inputs, outputs))
-        self.bias = nn.Parameter(torch.randn(outputs))
-
-    def forward(self, x):
-        return x @ self.weight + self.bias
+from tests.helpers import Conv1D
 
 
 @torch.no_grad()
@@ -44,7 +32,7 @@ def dense(rotation, size):
     batch=st.sampled_from([(), (0,), (3,), (2, 3)]),
 )
 def test_it_is_the_rotated_weight(device, kind, sizes, block, side, batch):
-    plain = kind(*sizes).to(device, torch.float64)
+    plain = kind(*(sizes if kind is nn.Linear else sizes[::-1])).to(device, torch.float64)
     layer, x = Rotated(copy.deepcopy(plain), block, side), torch.randn(*batch, sizes[0]).double()
     torch.testing.assert_close(layer(x.to(device)), plain(x.to(device)))
     turn(layer)
@@ -59,6 +47,37 @@ def test_it_is_the_rotated_weight(device, kind, sizes, block, side, batch):
     merged = merge(layer)
     assert type(merged) is kind and merged.weight.requires_grad
     torch.testing.assert_close(merged(x.to(device)).cpu(), expected)
+
+
+@given(
+    kind=st.sampled_from([nn.Conv1d, nn.Conv2d, nn.Conv3d]),
+    options=st.sampled_from([{}, {"padding": 1, "padding_mode": "circular", "stride": 2}]),
+    block=st.sampled_from([None, 2]),
+    side=st.sampled_from(["input", "output", "both"]),
+    batch=st.sampled_from([(), (2,)]),
+)
+def test_a_convolution_has_its_channels_turned(device, kind, options, block, side, batch):
+    plain = kind(5, 3, 2, **options).to(device, torch.float64)
+    x = torch.randn(*batch, 5, *[4] * len(plain.stride), dtype=torch.float64, device=device)
+    layer = Rotated(copy.deepcopy(plain), block, side)
+    torch.testing.assert_close(layer(x), plain(x))
+    turn(layer)
+    left, right = dense(layer.output_rotation, 3), dense(layer.input_rotation, 5)
+    plain.weight.data = torch.einsum("ab,bc...,cd->ad...", left, plain.weight.cpu(), right).to(x)
+    torch.testing.assert_close(layer(x), plain(x))
+    torch.testing.assert_close(merge(layer).state_dict(), plain.state_dict())
+
+
+def test_which_convolutions_a_pattern_wraps():
+    def wrapped(*arguments, **options):
+        model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1, groups=2), nn.Linear(4, 4))
+        return [type(layer) is Rotated for layer in rotate(model, *arguments, **options)]
+
+    assert wrapped(["0", "2"]) == [True, False, True]
+    with pytest.warns(UserWarning, match=r"convolutions=True.*0 \(Conv2d, like 1 more"):
+        assert wrapped("*") == [False, False, True]
+    with pytest.warns(UserWarning, match=r"of one group.*1 \(Conv2d\)"):
+        assert wrapped("*", convolutions=True) == [True, False, True]
 
 
 def network(device="cpu", dtype=torch.float32):

@@ -1,10 +1,12 @@
 """The promise, on every route: a constrained weight trains on its manifold, or the user is told.
 
-A route is an optimizer, a wrapper of the model, a trainer, a precision and a way to resume.
+A route is a layer, an optimizer, a wrapper of the model, a trainer, a precision and a way to
+resume.
 """
 
 import copy
 import io
+import re
 import warnings
 from contextlib import contextmanager
 from itertools import product
@@ -15,6 +17,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
+from torch.nn.utils import parametrizations
 
 import stiefel
 from tests.helpers import orthogonality_error
@@ -54,10 +57,28 @@ WRAPPERS = {
 PRECISIONS = ["float32", "bfloat16", "autocast", "scaled"]
 
 
+def as_image(layer):
+    return nn.Sequential(nn.Unflatten(1, (4, 1, 1)), layer, nn.Flatten())
+
+
+# Each takes 4 features to 6, and has one constrained parameter of the name.
+LAYERS = {
+    "orthogonal": (lambda: stiefel.nn.OrthogonalLinear(4, 6), "weight"),
+    "gain": (lambda: stiefel.constrain(nn.Linear(4, 6), gain=2), "weight"),
+    "adopted": (lambda: stiefel.adopt(parametrizations.orthogonal(nn.Linear(4, 6))), "weight"),
+    "factored": (lambda: stiefel.nn.Factored(nn.Linear(4, 6)), "u"),
+    "isometric": (lambda: as_image(stiefel.nn.IsometricConv2d(4, 6, (2, 1))), "1.mixing"),
+    "rotated": (
+        lambda: as_image(stiefel.nn.Rotated(nn.Conv2d(4, 6, 1))),
+        "1.input_rotation.blocks",
+    ),
+}
+
+
 class Net(nn.Module):
-    def __init__(self):
+    def __init__(self, layer="orthogonal"):
         super().__init__()
-        self.hidden, self.out = stiefel.nn.OrthogonalLinear(4, 6), nn.Linear(6, 1)
+        self.hidden, self.out = LAYERS[layer][0](), nn.Linear(6, 1)
 
     def forward(self, x):
         return {
@@ -65,31 +86,36 @@ class Net(nn.Module):
         }
 
 
-def build(wrapper="plain", precision="float32"):
-    return WRAPPERS[wrapper](Net().to(torch.bfloat16 if precision == "bfloat16" else torch.float32))
+def build(wrapper="plain", precision="float32", layer="orthogonal"):
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    return WRAPPERS[wrapper](Net(layer).to(dtype))
 
 
-def weight_of(model):
-    (weight,) = (p for p in model.parameters() if p.shape == (6, 4))
-    return weight
+def weight_of(model, layer):
+    named = (
+        (name.replace("._checkpoint_wrapped_module", ""), p) for name, p in model.named_parameters()
+    )
+    (weight,) = (p for name, p in named if name.endswith(f"hidden.{LAYERS[layer][1]}"))
+    return weight.detach() / (2 if layer == "gain" else 1)
 
 
 @contextmanager
-def promise(model, kept):
+def promise(model, kept, layer="orthogonal"):
     """Training in this context keeps the weight and says nothing, or else says it once."""
-    start = weight_of(model).detach().float().clone()
+    start = weight_of(model, layer).float()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
     messages = [str(w.message) for w in caught if "Stiefel" in str(w.message)]
-    weight = weight_of(model)
+    weight = weight_of(model, layer)
     assert (weight.float() - start).abs().max() > LR / 10
     if kept:
         assert messages == []
         assert orthogonality_error(weight) <= max(1e-5, 2 * torch.finfo(weight.dtype).eps)
     else:
         (message,) = (text for text in messages if "without its constraint" in text)
-        assert message.startswith("hidden.weight is not on Stiefel")
+        assert re.match(r"hidden\.\S+( \(like .*\))? is not on Stiefel", message)
+        assert layer != "orthogonal" or message.startswith("hidden.weight is not")
         assert "stiefel.enforce(optimizer, model)" in message or "module=model" in message
 
 
@@ -109,16 +135,20 @@ def loop(model, optimizer, precision, steps=STEPS, after=lambda: None):
 @pytest.mark.parametrize(("name", "wrapper"), product(OPTIMIZERS, WRAPPERS))
 def test_in_a_loop(name, wrapper):
     make, kept = OPTIMIZERS[name]
-    for precision, resume in product(PRECISIONS, [False, True]):
-        model = build(wrapper, precision)
+    rows = [*product(["orthogonal"], PRECISIONS, [False, True])]
+    turn = [*OPTIMIZERS].index(name) + [*WRAPPERS].index(wrapper)
+    for i, layer in enumerate([*LAYERS][1:], turn):  # these take turns at the other choices
+        rows.append((layer, PRECISIONS[i % 4], i % 3 == 0))
+    for layer, precision, resume in rows:
+        model = build(wrapper, precision, layer)
         optimizer = make(model)
         if resume:
-            earlier = build(wrapper, precision)
+            earlier = build(wrapper, precision, layer)
             other = make(earlier)
             loop(earlier, other, precision, 1, lambda m=earlier: stiefel.project_(m))
             model.load_state_dict(reloaded(earlier.state_dict()))
             optimizer.load_state_dict(reloaded(other.state_dict()))
-        with promise(model, kept):
+        with promise(model, kept, layer):
             loop(model, optimizer, precision)
 
 
@@ -164,15 +194,16 @@ def test_under_accelerate(name, precision):
 # With a callback, or without one. Each trainer is cheap to run but not free, so the other choices
 # take turns where the loop has all their combinations.
 def turns(*choices):
-    rows = product(OPTIMIZERS, [True, False])
+    rows = [*product(["orthogonal"], OPTIMIZERS, [True, False])]
+    rows += product([*LAYERS][1:], ["AdamW"], [True])
     return [(*row, *(c[i % len(c)] for c in choices)) for i, row in enumerate(rows)]
 
 
 @pytest.mark.parametrize(
-    ("name", "callback", "wrapper", "precision", "resume"),
+    ("layer", "name", "callback", "wrapper", "precision", "resume"),
     turns(["plain", "checkpointed", "copied"], ["32", "32", "bf16-mixed", "bf16-true"], [0, 0, 1]),
 )
-def test_under_lightning(tmp_path, name, callback, wrapper, precision, resume):
+def test_under_lightning(tmp_path, layer, name, callback, wrapper, precision, resume):
     import lightning
 
     from stiefel.integrations.lightning import StiefelCallback
@@ -180,7 +211,7 @@ def test_under_lightning(tmp_path, name, callback, wrapper, precision, resume):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            net = build(wrapper, "bfloat16" if precision == "bf16-true" else "float32")
+            net = build(wrapper, "bfloat16" if precision == "bf16-true" else "float32", layer)
             self.hidden, self.out = net.hidden, net.out
 
         def training_step(self, x):
@@ -208,15 +239,15 @@ def test_under_lightning(tmp_path, name, callback, wrapper, precision, resume):
     if resume:
         fit(Module(), 1).save_checkpoint(tmp_path / "one.ckpt")
         options = {"ckpt_path": tmp_path / "one.ckpt"}
-    with promise(model, kept or callback):
+    with promise(model, kept or callback, layer):
         fit(model, resume + STEPS, **options)
 
 
 @pytest.mark.parametrize(
-    ("name", "callback", "wrapper", "bf16", "resume"),
+    ("layer", "name", "callback", "wrapper", "bf16", "resume"),
     turns(["plain", "pickled", "checkpointed"], [False, False, True, True], [0, 0, 1]),
 )
-def test_under_transformers(tmp_path, name, callback, wrapper, bf16, resume):
+def test_under_transformers(tmp_path, layer, name, callback, wrapper, bf16, resume):
     import transformers
     from accelerate.state import AcceleratorState
 
@@ -233,13 +264,13 @@ def test_under_transformers(tmp_path, name, callback, wrapper, bf16, resume):
             optimizers=(make(model), None),
         ).train(**options)
 
-    (make, kept), model = OPTIMIZERS[name], build(wrapper)
+    (make, kept), model = OPTIMIZERS[name], build(wrapper, layer=layer)
     if callback and name == "as Euclidean":
         with pytest.raises(ValueError, match=r"without the constraint of hidden\.weight"):
             train(model, STEPS)
         return
     if resume:
-        train(build(wrapper), 1)
-    with promise(model, kept or callback):
+        train(build(wrapper, layer=layer), 1)
+    with promise(model, kept or callback, layer):
         train(model, resume + STEPS + 1, resume_from_checkpoint=bool(resume))
     AcceleratorState._reset_state(True)

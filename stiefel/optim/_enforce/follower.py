@@ -125,6 +125,10 @@ class Follower:
         if not self.priming:
             with torch.no_grad():
                 moves = foreach.sub(starts, list(stand_ins.values()))
+                for param, move in zip(stand_ins, moves, strict=True):
+                    # The step takes it for a weight's gradient, which it multiplies by the gain.
+                    if (gain := self.constrained[param].gain) != 1:
+                        move.div_(gain)
             try:
                 self.stepper.step([self._group(stand_ins)], moves, self.masters)
             except FloatingPointError:
@@ -137,7 +141,9 @@ class Follower:
             self.marks.update((p, _marks(p)) for p in stand_ins)
         for param, start in zip(stand_ins, starts, strict=True):
             if stand_ins[param].dtype != param.dtype:
-                states[param][foreign.MASTER] = self.masters[param].get("master", start)
+                master = self.masters[param].get("master")
+                gain = self.constrained[param].gain
+                states[param][foreign.MASTER] = start * gain if master is None else master
 
     def _checked_size(self) -> float:
         """The sum of the gradients' sizes. Raises on every rank if one is not finite."""
@@ -180,6 +186,7 @@ class Follower:
             "manifold": None,
             "blocks": 1,
             "flatten": False,
+            "gain": 1.0,
             "capturable": False,
             "matmul_precision": self.precision,
         }

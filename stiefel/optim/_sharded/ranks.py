@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._base.internals import copy_all_
-from ...constraints._layout import Constraint, is_sharded, local, shard_like
+from ...constraints._layout import is_sharded, local, shard_like
 from .._step import transaction
 from .._step.batch import Batch, Rows, States
 from .._step.operands import Memo
@@ -185,7 +185,7 @@ class _SharedStep:
                 )
             rows.append((whole[_PARAM], batch.names[piece.member], whole[_GRAD], state))
         tallies = [batch.tallies[piece.member].clone() for piece in pieces if batch.capturable]
-        kind = batch.group, Constraint(batch.constraint.manifold), batch.geometry
+        kind = batch.group, batch.constraint._replace(blocks=1, flatten=False), batch.geometry
         return Batch(*kind, rows, batch.rule, Memo(), tallies, batch.touched)
 
     def _replicated(self, piece: Piece, among: dict[Batch, Any], name: str) -> Tensor:

@@ -1,7 +1,7 @@
 """Parameters that step together, with their state and their plan.
 
-This is where shards, flattened kernels, sparse values and master copies are dealt with, so that
-the back ends see plain tensors in the working precision.
+This is where shards, flattened kernels, gains, sparse values and master copies are dealt with, so
+that the back ends see plain tensors in the working precision.
 """
 
 from collections.abc import Callable, Iterator
@@ -103,9 +103,10 @@ class Batch:
         if touched:
             constraint.check(first, self.names[0])
         self.capturable, self.dtype = group["capturable"], working(first.dtype)
-        uncut, is_dense = constraint[1:] == (1, False), first.layout == torch.strided
+        uncut, is_dense = constraint[1:3] == (1, False), first.layout == torch.strided
         self.matrices = first if uncut else constraint.meta_matrices(first)
-        self.direct = uncut and self.dtype == first.dtype and not is_sharded(first)
+        unscaled = constraint.gain == 1
+        self.direct = uncut and unscaled and self.dtype == first.dtype and not is_sharded(first)
 
         # What holds the parameters' numbers, and so gives the state its shape.
         homes = self.params if is_dense else [stored_values(canonical(first.detach()))]
@@ -179,14 +180,19 @@ class Batch:
             xs, gs, pattern = [x], [g], None if xs[0].layout == torch.strided else xs[0].detach()
         if not self.direct and "master" in state:
             xs = _entrywise(_precise, state.pop("master"), xs)
-        return Operands(geometry, xs, gs, list(state.values()), self.memo, pattern)
+        with_gain = None
+        if (gain := self.constraint.gain) != 1:  # the step is that of Q in W = gain·Q
+            with_gain, xs, gs = xs, list(foreach.div(xs, gain)), list(foreach.mul(gs, gain))
+        return Operands(geometry, xs, gs, list(state.values()), self.memo, pattern, with_gain)
 
     def store(self, proposal: Proposal, states: States) -> None:
         """After a commit: write back the operands that are copies, and count the step."""
         operands = proposal.operands
         if not self.direct:
             homes = self.params if operands.pattern is None else [stored_values(operands.pattern)]
-            stepped = [operands.xs, *operands.state, operands.xs]  # the last is for any masters
+            gain = self.constraint.gain
+            xs = operands.xs if gain == 1 else foreach.mul(operands.xs, gain)
+            stepped = [xs, *operands.state, xs]  # the last is for any masters
             lists = zip([homes, *self.stored.values()], stepped, strict=False)
             pairs = [pair for both in lists for pair in zip(*both, strict=True)]
             pairs = [(target, value) for target, value in pairs if target is not value]

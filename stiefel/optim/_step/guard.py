@@ -123,7 +123,7 @@ def _require_health(batch: Batch, operands: Operands, size: float, residual: flo
         for i, held in enumerate(_on_manifold(batch, operands).tolist()):
             if not held:
                 residual = _residuals(operands)[i].item()
-                raise ValueError(batch.geometry.off_message(batch.names[i], residual, REMEDY))
+                raise ValueError(batch.constraint.off_message(batch.names[i], residual, REMEDY))
 
 
 def _residuals(operands: Operands) -> Tensor:
@@ -134,7 +134,9 @@ def _residuals(operands: Operands) -> Tensor:
 
 def _on_manifold(batch: Batch, operands: Operands) -> Tensor:
     x = operands.x if operands.pattern is None else operands.pattern
-    return operands.each(batch.geometry.holds(x, batch.params[0].dtype), torch.all)
+    stored = x if operands.with_gain is None else stack(operands.with_gain)
+    held = batch.geometry.holds(stored, batch.params[0].dtype, batch.geometry.residual(x))
+    return operands.each(held, torch.all)
 
 
 def _finite_gradients(operands: Operands) -> Tensor:

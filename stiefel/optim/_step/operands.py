@@ -31,6 +31,7 @@ class Operands:
         xs, gs: each parameter's numbers, and their gradient. In a linear space that may be sparse.
         state: each parameter's m, then its v, then v's maximum: those that the plan names.
         pattern: the sparse parameter whose stored entries these are, if they are.
+        with_gain: the xs as they are stored, if they have been divided by a gain.
     """
 
     geometry: Geometry
@@ -39,6 +40,7 @@ class Operands:
     state: list[list[Tensor]]
     memo: Memo = field(default_factory=Memo)
     pattern: Tensor | None = None
+    with_gain: list[Tensor] | None = None
 
     @cached_property
     def x(self) -> Tensor:

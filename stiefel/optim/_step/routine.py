@@ -26,7 +26,7 @@ from .signals import Uninterrupted
 
 Grads = Sequence[Tensor | None]
 
-_geometric = itemgetter("manifold", "blocks", "flatten", "capturable")
+_geometric = itemgetter("manifold", "blocks", "flatten", "gain", "capturable")
 
 
 class Routine:
@@ -104,6 +104,7 @@ class _Member:
         tensors = self._tensors(grads, states)
         self.is_alike = traits_check(tensors)
         as_stored = all(t.dtype == batch.dtype for t in (tensors[0], *batch.grads))
+        as_stored = as_stored and batch.constraint.gain == 1
         self.kernel = batch.memo.kernel_step if as_stored and is_packed(tensors) else None
         self.release()
 

@@ -45,7 +45,7 @@ def network(seed):
     model = nn.Sequential(*(nn.Linear(*size, dtype=torch.float64) for size in sizes))
     stiefel.constrain(model[0], blocks=3)
     stiefel.constrain(model[1])
-    stiefel.constrain(model[3], blocks=5)
+    stiefel.constrain(model[3], blocks=5, gain=1.5)
     stiefel.constrain(model[4], manifold=stiefel.Sphere())
     return stiefel.constrain(model, "2.weight", stiefel.SparseSupport(torch.ones(3, 5).tril()))
 
@@ -371,6 +371,30 @@ def check_fsdp1_is_refused():
         torch.optim.AdamW(model.parameters()).step()
 
 
+def check_composed_layers():
+    """The layers that are built from constrained factors, and a pattern that changes under DDP."""
+    for wrap in (shard, nn.parallel.DistributedDataParallel):
+        torch.manual_seed(0)
+        alone = nn.Sequential(
+            nn.Unflatten(1, (1, 2, 2)),
+            stiefel.nn.IsometricConv2d(1, 8, 3, 2),
+            stiefel.nn.Rotated(nn.Conv2d(8, 5, 1), 4),
+            nn.Flatten(),
+            stiefel.nn.Factored(nn.Linear(5, 4), 3, "fixed"),
+            nn.Linear(4, 4) if wrap is shard else stiefel.nn.SparseLinear(torch.eye(4)),
+        ).double()
+        model, (inputs, mine) = wrap(copy.deepcopy(stiefel.project_(alone))), batches()
+        for each, batch in ((alone, inputs), (model, mine)):
+            train(each, opt := OPTIMIZERS["adam"](each), batch)
+            if wrap is not shard:
+                stiefel.set_support(each, "5", torch.eye(4).flip(0), opt)
+            train(each, opt, batch)
+        torch.testing.assert_close(weights(model), weights(alone), rtol=0, atol=1e-10)
+        torch.testing.assert_close(model.eval()(inputs), alone(inputs))
+    with pytest.raises(ValueError, match="can't follow another number of entries"):
+        stiefel.set_support(model, "5", torch.ones(4, 4))
+
+
 def on_three_ranks(root):
     for name, make in OPTIMIZERS.items():
         check_errors = check_skipping if name == "capturable" else check_sharded_errors
@@ -388,6 +412,7 @@ def on_two_ranks(root):
     for name in ("adam", "enforced"):
         check_sharded_errors(*check(shard, OPTIMIZERS[name], root / f"fsdp-{name}"))
         check_steps_beside_copies(OPTIMIZERS[name])
+    check_composed_layers()
     check_calls_after_evaluating()
     check_half_precision_resume(root / "half")
     check_the_guard()
