@@ -22,6 +22,13 @@ ADDED = {
     "gain": 1.0,
 }
 Precision = Literal["highest", "high", "medium"]
+Scale = Literal["entry", "column", "matrix"]
+Direction = Literal["steepest", "gram"]
+_CHOICES = {
+    "matmul_precision": get_args(Precision),
+    "scale": get_args(Scale),
+    "direction": get_args(Direction),
+}
 
 
 class Settings(dict[str, Any]):
@@ -56,6 +63,14 @@ class _Portable(list[Constraint]):
         return list, (list(self),)
 
 
+def added(group: Group, key: str) -> Any:
+    """An `ADDED` setting, checked at each use: users edit groups, and put plain dicts in place."""
+    value = group.get(key, ADDED[key])
+    if key in _CHOICES and value not in _CHOICES[key]:
+        raise ValueError(f"unknown {key} {value!r}: choose from {_CHOICES[key]}")
+    return value
+
+
 def without_idle(settings: Group) -> Group:
     """`settings` less the `ADDED` ones that change nothing."""
     return {
@@ -78,7 +93,7 @@ def constraints_of(group: Group) -> list[Constraint]:
                 "change them, use add_param_group, or constrain and then a new optimizer"
             )
         return group["constraints"]
-    layout = group["blocks"], group["flatten"], group.get("gain", 1.0)
+    layout = group["blocks"], group["flatten"], added(group, "gain")
     return [Constraint(group["manifold"], *layout)] * len(group["params"])
 
 
@@ -106,17 +121,11 @@ def require_range(name: str, value: Any, below: float = math.inf) -> None:
         raise ValueError(f"{name} must be at least 0 and {limit}, not {value}")
 
 
-def require_choice(name: str, value: Any, choices: Any) -> None:
-    """Raise unless `value` is among those of the `Literal`."""
-    if value not in get_args(choices):
-        raise ValueError(f"unknown {name} {value!r}: choose from {get_args(choices)}")
-
-
 def learning_rate(group: Group, linear: bool) -> float | Tensor:
     """The group's rate: a float, or a tensor if it would take a read from a device or a graph."""
     lr = group["lr"]
-    if not linear and group["constrained_lr_scale"] != 1:
-        lr = lr * group["constrained_lr_scale"]
+    if not linear and (share := added(group, "constrained_lr_scale")) != 1:
+        lr = lr * share
     if isinstance(lr, Tensor) and not (lr.is_cpu and has_values(lr)):
         return lr.reshape(())
     return float(lr)

@@ -19,7 +19,7 @@ from .._base.precision import working
 from ..constraints._layout import Constraint
 from ..manifolds import Manifold, SparseSupport
 from ..sparse._entries import canonical, stored_values
-from ._groups import Group, constraints_of, names_of, without_idle
+from ._groups import Group, added, constraints_of, names_of, without_idle
 
 FORMAT = 2
 
@@ -148,7 +148,7 @@ def _restore_group(saved: Group, live: Group, settings: set[str]) -> Group:
     kept = {key: live[key] for key in ("param_names", "manifold", "blocks", "flatten")}
     # The state is relative to the gain, so it fits any.
     saved = {key: value for key, value in saved.items() if key != "gain"}
-    kept |= without_idle({"gain": live["gain"]})
+    kept |= without_idle({"gain": added(live, "gain")})
     if live["constraints"] is None and all(c == constraints[0] for c in constraints):
         shared = {"manifold": constraints[0].manifold} if constraints else {}
         return {**saved, **kept, **shared, "constraints": None}

@@ -1,20 +1,18 @@
 """Adam, with one second moment for each matrix on a curved manifold."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
-from ._groups import Group, Precision, learning_rate, require_choice, require_range
+from ._groups import Group, Precision, Scale, added, learning_rate, require_range
 from ._step.batch import Batch
 from ._step.plan import Plan
 from .base import Params, _ManifoldOptimizer
 
 __all__ = ["RiemannianAdam", "StiefelAdam", "StiefelAdamW"]
-
-_Scale = Literal["entry", "column", "matrix"]
 
 
 def _adam(group: Group, batch: Batch) -> Plan:
@@ -28,8 +26,8 @@ def _adam(group: Group, batch: Batch) -> Plan:
     if isinstance(lr, Tensor) and isinstance(step, Tensor) and lr.dtype != step.dtype:
         lr = lr.to(step.dtype)
     divisor = _bias(float(beta1), step)
-    if not linear and group["scale"] != "entry":
-        divisor = divisor * batch.geometry.entries(batch.matrices, group["scale"]) ** 0.5
+    if not linear and added(group, "scale") != "entry":
+        divisor = divisor * batch.geometry.entries(batch.matrices, added(group, "scale")) ** 0.5
     decoupled = linear and group["decoupled_weight_decay"] and decay
     return Plan(
         torch.div(lr, divisor) if isinstance(divisor, Tensor) else lr / divisor,  # in one call
@@ -43,7 +41,7 @@ def _adam(group: Group, batch: Batch) -> Plan:
         decay=0.0 if decoupled else decay,
         shrink=lr * decay if decoupled else None,
         maximize=group["maximize"],
-        precision=group["matmul_precision"],
+        precision=added(group, "matmul_precision"),
     )
 
 
@@ -87,7 +85,7 @@ class RiemannianAdam(_ManifoldOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         decoupled_weight_decay: bool = False,
-        scale: _Scale = "entry",
+        scale: Scale = "entry",
         constrained_lr_scale: float = 1.0,
         matmul_precision: Precision = "highest",
         module: nn.Module | None = None,
@@ -109,7 +107,7 @@ class RiemannianAdam(_ManifoldOptimizer):
 
     def _check_settings(self, group: Group) -> None:
         _check_adam(group["betas"], group["eps"])
-        require_choice("scale", group["scale"], _Scale)
+        added(group, "scale")
 
 
 class StiefelAdam(RiemannianAdam):
@@ -136,7 +134,7 @@ class StiefelAdamW(StiefelAdam):
         manifold: Manifold | None = None,
         maximize: bool = False,
         capturable: bool = False,
-        scale: _Scale = "column",
+        scale: Scale = "column",
         constrained_lr_scale: float = 1.0,
         matmul_precision: Precision = "highest",
         module: nn.Module | None = None,

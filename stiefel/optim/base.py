@@ -17,12 +17,11 @@ from . import _compiling, _gradients, _saving
 from ._groups import (
     ADDED,
     Group,
-    Precision,
     Settings,
+    added,
     constraints_of,
     kept_by,
     params_of,
-    require_choice,
     require_range,
     without_idle,
 )
@@ -117,7 +116,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         require_range("lr", group["lr"])
         require_range("constrained_lr_scale", group["constrained_lr_scale"])
         require_range("weight_decay", group["weight_decay"])
-        require_choice("matmul_precision", group["matmul_precision"], Precision)
+        added(group, "matmul_precision")
         self._check_settings(group)
         if group["manifold"] is None and group["constraints"] is None:
             raise ValueError(

@@ -1,19 +1,16 @@
 """Muon: steepest descent in the spectral norm."""
 
-from typing import Literal
 
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
-from ._groups import Group, Precision, Settings, learning_rate, require_choice, require_range
+from ._groups import Direction, Group, Precision, Settings, added, learning_rate, require_range
 from ._step.batch import Batch
 from ._step.plan import Plan
 from .adam import _adam, _check_adam
 from .base import Params, _ManifoldOptimizer
 
 __all__ = ["StiefelMuon"]
-
-_Direction = Literal["steepest", "gram"]
 
 
 class StiefelMuon(_ManifoldOptimizer):
@@ -45,7 +42,7 @@ class StiefelMuon(_ManifoldOptimizer):
         manifold: Manifold | None = None,
         maximize: bool = False,
         capturable: bool = False,
-        direction: _Direction = "steepest",
+        direction: Direction = "steepest",
         adam_lr_scale: float = 0.1,
         adam_betas: tuple[float, float] = (0.9, 0.999),
         adam_eps: float = 1e-8,
@@ -78,8 +75,8 @@ class StiefelMuon(_ManifoldOptimizer):
                 decay=group["weight_decay"],
                 maximize=group["maximize"],
                 direction="spectral",
-                by_gram=group["direction"] == "gram",
-                precision=group["matmul_precision"],
+                by_gram=added(group, "direction") == "gram",
+                precision=added(group, "matmul_precision"),
             )
         adamw = {
             "lr": group["lr"] * group["adam_lr_scale"],
@@ -92,6 +89,6 @@ class StiefelMuon(_ManifoldOptimizer):
 
     def _check_settings(self, group: Group) -> None:
         require_range("momentum", group["momentum"])
-        require_choice("direction", group["direction"], _Direction)
+        added(group, "direction")
         require_range("adam_lr_scale", group["adam_lr_scale"])
         _check_adam(group["adam_betas"], group["adam_eps"])

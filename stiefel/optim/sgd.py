@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel
-from ._groups import Group, Precision, learning_rate, require_range
+from ._groups import Group, Precision, added, learning_rate, require_range
 from ._step.batch import Batch
 from ._step.plan import Plan
 from .base import Params, _ManifoldOptimizer
@@ -26,7 +26,7 @@ def _sgd(group: Group, batch: Batch) -> Plan:
         nesterov=group["nesterov"],
         decay=group["weight_decay"],
         maximize=group["maximize"],
-        precision=group["matmul_precision"],
+        precision=added(group, "matmul_precision"),
     )
 
 

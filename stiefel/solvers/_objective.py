@@ -157,10 +157,11 @@ class Objective:
 
     @staticmethod
     def detached(unused: list[str]) -> ValueError:
+        names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if unused[3:] else "")
         return ValueError(
-            f"fun's value is detached from {', '.join(unused)}, so autograd has no gradient: "
+            f"fun's value is detached from {names}, so autograd has no gradient: "
             "compute it from fun's argument with torch operations (no .item(), .detach(), NumPy "
-            "or no_grad), or pass the gradient as jac="
+            "or no_grad), pass the gradient as jac=, or leave out a part of x0 that it ignores"
         )
 
     def _product(self, grads: Parts, leaves: Parts, v: Parts) -> Parts | None:

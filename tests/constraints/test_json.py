@@ -147,7 +147,7 @@ def test_setting_warns_when_it_changes_the_model():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda s: s.update(format=2), "upgrade stiefel"),
+        (lambda s: s.update(format=3), "upgrade stiefel"),
         (lambda s: s.pop("constraints"), "as get_constraints gives"),
         (
             lambda s: s["constraints"].update(other=s["constraints"]["3.weight"]),

@@ -186,7 +186,6 @@ class Follower:
             "manifold": None,
             "blocks": 1,
             "flatten": False,
-            "gain": 1.0,
             "capturable": False,
             "matmul_precision": self.precision,
         }

@@ -26,7 +26,7 @@ from .signals import Uninterrupted
 
 Grads = Sequence[Tensor | None]
 
-_geometric = itemgetter("manifold", "blocks", "flatten", "gain", "capturable")
+_geometric = itemgetter("manifold", "blocks", "flatten", "capturable")
 
 
 class Routine:
@@ -142,7 +142,7 @@ def _outline(groups: list[Group], grads: Grads) -> list[Any]:
     outline = [library.module, library.level, devices.emulated, torch.get_num_threads()]
     outline += map(type, grads)
     for group in groups:
-        outline += id(group), _geometric(group), *map(id, group["params"])
+        outline += id(group), _geometric(group), group.get("gain"), *map(id, group["params"])
         outline += group["constraints"] or ()
     return outline
 

@@ -145,3 +145,23 @@ def test_it_is_taken_and_holds_neither_gradients_nor_state(path, device):
     grads.clear()
     optimizer.state.clear()
     assert all(reference() is None for reference in references)
+
+
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (stiefel.StiefelSGD, "matmul_precision"),
+        (stiefel.StiefelAdam, "scale"),
+        (stiefel.StiefelMuon, "direction"),
+    ],
+)
+def test_a_group_may_become_a_plain_dict_and_a_misspelt_choice_is_refused(make, key):
+    x, g = stiefel.Stiefel().random(6, 3), torch.randn(6, 3)
+    edited, reference = make([x], 0.1), make([y := x.clone()], 0.05)
+    edited.param_groups[0] = dict(edited.param_groups[0], lr=0.05)
+    for optimizer in (edited, reference) * 3:
+        optimizer.step(grads=[g])
+    edited.param_groups[0][key] = "Best"
+    with pytest.raises(ValueError, match=f"unknown {key} 'Best'"):
+        edited.step(grads=[g])
+    assert torch.equal(x, y)
