@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 Pair = tuple[int, int]
 
 
-class ConvShape(NamedTuple):
-    """The sizes of one group. Pickled layers name this class and hold its fields in this order.
+@dataclass(frozen=True)
+class ConvShape:
+    """The sizes of one group. Pickled layers name this class and its fields.
 
     Attributes:
         patch: the taps that read no pixel twice. The kernel grows from these.
@@ -101,6 +103,11 @@ class ConvShape(NamedTuple):
             raise ValueError(
                 f"stride={self.stride} doesn't divide an input of {shape[-2]} × {shape[-1]}, so "
                 'circular padding would not be isometric: resize it, or use padding_mode="zeros"'
+            )
+        if self.circular and (shape[-1] < self.margins[1] or shape[-2] < self.margins[3]):
+            raise ValueError(
+                f"an input of {shape[-2]} × {shape[-1]} is smaller than its circular padding: use "
+                'a smaller kernel or dilation, or padding_mode="zeros"'
             )
 
 

@@ -105,10 +105,11 @@ class IsometricConv2d(nn.Module):
         shape = self._shape
         shape.check_input(input.shape)
         kernel = self.weight if self.training else self._kept_kernel()
-        padding = shape.even_padding if self.padding_mode == "zeros" else None
-        if padding is None and any(shape.margins):
-            mode = "constant" if self.padding_mode == "zeros" else "circular"
-            input = functional.pad(input, shape.margins, mode)
+        padding = None if shape.circular else shape.even_padding
+        if shape.circular:
+            input = _wrapped(_wrapped(input, -1, *shape.margins[:2]), -2, *shape.margins[2:])
+        elif padding is None:
+            input = functional.pad(input, shape.margins)
         geometry = shape.stride, padding or 0, shape.dilation, self.groups
         return functional.conv2d(input, kernel, self.bias, *geometry)
 
@@ -207,6 +208,14 @@ def _times(kernel: Tensor, matrices: Tensor) -> Tensor:
 def _grown(kernel: Tensor, axis: int, before: int, after: int) -> Tensor:
     """With taps of zero added along the height (axis 0) or the breadth."""
     return functional.pad(kernel, (0, 0) * (2 - axis) + (before, after))
+
+
+def _wrapped(x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """Circular padding along one axis. The backward pass of torch's own takes twice as long."""
+    if not (before or after):
+        return x
+    ends = x.narrow(axis, x.shape[axis] - before, before), x.narrow(axis, 0, after)
+    return torch.cat([ends[0], x, ends[1]], axis)
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """Muon: steepest descent in the spectral norm."""
 
-
 from torch import Tensor, nn
 
 from ..manifolds import Manifold, Stiefel

@@ -156,6 +156,8 @@ def test_what_cannot_be_isometric_is_refused(options, message):
 def test_sizes_paddings_and_single_channels():
     with pytest.raises(ValueError, match="doesn't divide an input of 5 × 4"):
         IsometricConv2d(2, 2, 3, 2)(torch.randn(2, 5, 4))
+    with pytest.raises(ValueError, match="smaller than its circular padding"):
+        IsometricConv2d(2, 2, 5)(torch.randn(2, 1, 4))
     assert (singular_values(IsometricConv2d(2, 8, 3, 2, 1), (4, 4)) - 1).abs().max() <= 1e-5
     for padding in ("valid", 3):
         layer = IsometricConv2d(2, 3, 3, padding=padding, padding_mode="zeros")
