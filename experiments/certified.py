@@ -39,9 +39,9 @@ def network(conv, linear):
     )
 
 
-def ours(rate):
+def ours(optimizer, rate):
     model = network(stiefel.nn.IsometricConv2d, stiefel.nn.OrthogonalLinear)
-    return model, stiefel.StiefelAdamW(model, rate, weight_decay=0)
+    return model, optimizer(model, rate)
 
 
 def theirs(method, rate):
@@ -57,7 +57,8 @@ def theirs(method, rate):
     return model, torch.optim.Adam(model.parameters(), rate, fused=True)
 
 
-CONTENDERS = {"stiefel": ours}
+MUON = partial(stiefel.StiefelMuon, momentum=0.9, direction="gram", adam_lr_scale=1)
+CONTENDERS = {"stiefel": partial(ours, MUON), "stiefel, Adam": partial(ours, stiefel.StiefelAdam)}
 if find_spec("orthogonium"):
     CONTENDERS["orthogonium"] = partial(theirs, "DEFAULT")
     CONTENDERS["orthogonium, QR"] = partial(theirs, "QR")
@@ -92,16 +93,16 @@ def accuracies(model, images, labels):
 
 
 @torch.no_grad()
-def singular_value_error(model, x):
-    """The largest |σ − 1| of any layer as a dense operator."""
-    errors = []
+def singular_value_errors(model, x):
+    """The largest |σ − 1| of the convolutions as dense operators, and of the linear layers."""
+    errors = {4: [], 2: []}
     for layer in model:
         if next(layer.parameters(), None) is not None:
             basis = torch.eye(x.numel()).view(-1, *x.shape[1:])
             operator = (layer(basis) - layer(0 * x)).flatten(1)
-            errors.append((torch.linalg.svdvals(operator.double()) - 1).abs().max().item())
+            errors[x.ndim].append((torch.linalg.svdvals(operator.double()) - 1).abs().max().item())
         x = layer(x)
-    return max(errors)
+    return max(errors[4]), max(errors[2])
 
 
 def main():
@@ -132,15 +133,16 @@ def main():
     for seed in range(1, args.seeds + 1):
         for name, rows in runs.items():
             model, times = train(CONTENDERS[name], rates[name], seed, *training, args.epochs)
-            error = singular_value_error(model, images[:1])
-            rows.append((*accuracies(model, *test), statistics.median(times), error))
-    print(f"\n| Network | Rate | Accuracy | Certified at {RADIUS} | Step | max\\|σ − 1\\| |")
-    print("|---" * 6 + "|")
+            errors = singular_value_errors(model, images[:1])
+            rows.append((*accuracies(model, *test), statistics.median(times), *errors))
+    print(f"\n| Network | Rate | Accuracy | Certified at {RADIUS} | Step | Error: conv | linear |")
+    print("|---" * 7 + "|")
     for name, rows in runs.items():
-        plain, certified, seconds, errors = zip(*rows, strict=True)
+        plain, certified, seconds, *errors = zip(*rows, strict=True)
         shares = f"{statistics.mean(plain):.1%} | {statistics.mean(certified):.1%}"
         step = 1e3 * statistics.median(seconds)
-        print(f"| {name} | {rates[name]} | {shares} | {step:.1f} ms | {max(errors):.0e} |")
+        worst = " | ".join(f"{max(each):.0e}" for each in errors)
+        print(f"| {name} | {rates[name]} | {shares} | {step:.1f} ms | {worst} |")
 
 
 if __name__ == "__main__":

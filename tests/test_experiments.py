@@ -33,7 +33,7 @@ def test_a_certified_network(monkeypatch, capsys):
     script = str(Path(DIGITS).with_name("certified.py"))
     monkeypatch.setattr(sys, "argv", [script, *options])
     runpy.run_path(script, run_name="__main__")
-    *_, certified, _, error, _ = capsys.readouterr().out.split("|")
+    *_, certified, _, error, _, _ = capsys.readouterr().out.split("|")
     assert float(certified.strip(" %")) > 40 and float(error) <= 1e-5
 
 

@@ -119,12 +119,13 @@ class IsometricConv2d(nn.Module):
 
     def _compose(self, factors: dict[str, Tensor]) -> Tensor:
         """The kernel. While it grows it is (groups, channels, height, breadth, working width)."""
-        shape, mixing = self._shape, widen(factors["mixing"])
-        start = mixing.mT if shape.mixes_first else mixing
-        kernel = start.unflatten(2, (*shape.patch, shape.width))
-        with exact_products(kernel.device):
+        shape = self._shape
+        with exact_products(factors["mixing"].device):
+            mixing = _polished(factors["mixing"])
+            start = mixing.mT if shape.mixes_first else mixing
+            kernel = start.unflatten(2, (*shape.patch, shape.width))
             if "subspaces" in factors:
-                bases = widen(factors["subspaces"])
+                bases = _polished(factors["subspaces"])
                 for axis, projector in zip(shape.axes, (bases @ bases.mH).unbind(), strict=True):
                     here = _times(kernel, projector)
                     kernel = _grown(here, axis, 0, 1) + _grown(kernel - here, axis, 1, 0)
@@ -133,7 +134,7 @@ class IsometricConv2d(nn.Module):
                     extra = shape.axes.count(axis)
                     kernel = _grown(kernel, axis, extra // 2, extra - extra // 2)
             if "lift" in factors:
-                kernel = _times(kernel, widen(factors["lift"]))
+                kernel = _times(kernel, _polished(factors["lift"]))
         order = (0, 4, 1, 2, 3) if shape.mixes_first else (0, 1, 4, 2, 3)
         return kernel.permute(order).flatten(0, 1).to(factors["mixing"].dtype).contiguous()
 
@@ -198,6 +199,13 @@ class _KnownResult(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return None, None, *torch.func.vjp(ctx.function, *ctx.saved_tensors)[1](*grads)
+
+
+def _polished(factor: Tensor) -> Tensor:
+    """X(3I − XᴴX)/2, which squares the error of X. In a long product the errors would add up."""
+    x = widen(factor).flatten(0, -3)
+    pair = (x, x.mH @ x) if x.shape[1] >= x.shape[2] else (x @ x.mH, x)
+    return torch.baddbmm(x, *pair, beta=1.5, alpha=-0.5).view(factor.shape)
 
 
 def _times(kernel: Tensor, matrices: Tensor) -> Tensor:
