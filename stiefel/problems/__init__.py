@@ -12,6 +12,7 @@ from ._problem import Answer, Problem
 from ._procrustes import procrustes
 from ._robust_pca import robust_pca
 from ._sparse_regression import sparse_regression
+from ._synchronization import synchronization
 from ._thomson import thomson
 from ._total_energy import total_energy
 from ._unitary_synthesis import unitary_synthesis
@@ -31,6 +32,7 @@ __all__ = [
     "robust_pca",
     "sparse_pca",
     "sparse_regression",
+    "synchronization",
     "thomson",
     "total_energy",
     "unitary_synthesis",

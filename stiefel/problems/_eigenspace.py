@@ -10,6 +10,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._numerics.factoring import factor
 from ..manifolds import GeneralizedStiefel, Manifold, Stiefel
 from ._inputs import (
     Array,
@@ -29,7 +30,7 @@ from ._inputs import (
 )
 from ._problem import Answer, Problem, precision
 from ._setup import unchecked
-from ._spectrum import Spectrum, factor
+from ._spectrum import Spectrum
 
 _EPS = float(np.finfo(float).eps)
 

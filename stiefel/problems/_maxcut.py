@@ -8,7 +8,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._numerics.factoring import is_worth_factoring
 from ..manifolds import Sphere
+from ._certificate import certify
 from ._inputs import (
     Device,
     Source,
@@ -20,7 +22,6 @@ from ._inputs import (
     start,
 )
 from ._problem import Answer, Problem, precision
-from ._spectrum import DENSE_LIMIT
 
 _HYPERPLANES = 1000
 
@@ -57,9 +58,7 @@ def maxcut(
     def answer(x: Tensor) -> Answer:
         v = as_array(x)
         cut, sides = _best_cut(laplacian, v)
-        values = {"cut": cut}
-        if n <= DENSE_LIMIT:
-            values["upper_bound"] = _dual_bound(laplacian, v)
+        values = {"cut": cut, "upper_bound": _upper_bound(laplacian, v)}
         rows = [[node, int(side > 0)] for node, side in enumerate(sides, 1)]
         return Answer(x, values, {"cut": (["node", "side"], rows)})
 
@@ -87,10 +86,12 @@ def _best_cut(laplacian: scipy.sparse.csr_array, v: np.ndarray) -> tuple[float, 
     return best[0], best[1] * best[1][0]
 
 
-def _dual_bound(laplacian: scipy.sparse.csr_array, v: np.ndarray) -> float:
-    """Σy − n·λ_min(diag(y) − L/4), which no cut exceeds for any y. At the optimum it is tight."""
-    y = (v * (laplacian @ v)).sum(1)
-    return float(y.sum() - len(y) * np.linalg.eigvalsh(np.diag(y) - laplacian.toarray())[0])
+def _upper_bound(laplacian: scipy.sparse.csr_array, v: np.ndarray) -> float:
+    """A weight that no cut exceeds, from any `v`. At the relaxation's optimum it is that."""
+    v = v / np.linalg.norm(v, axis=1, keepdims=True)
+    value = float((v * (laplacian @ v)).sum())
+    enough = 1e-9 * abs(value)
+    return value + certify(-laplacian, v, 1, enough, is_worth_factoring(laplacian)).gap
 
 
 def _example() -> scipy.sparse.csr_array:

@@ -22,7 +22,7 @@ class Answer:
         values: numbers, text and lists of them, for result.json and the summary.
         tables: (column names, rows) by name. Each is saved as NAME.csv.
         picture: how to draw the solution: "matrix", "modes", "density", "sphere", "cosines", or,
-            from the table of that name, "loadings", "sources" or "distances".
+            from the table of that name, "loadings", "sources", "distances" or "errors".
     """
 
     solution: Tensor | Mapping[str, Tensor]
@@ -64,7 +64,7 @@ class Problem:
     _: KW_ONLY
     maximize: bool = False
     penalty: Term | _Sum | None = None
-    precondition: Callable[..., Any] | None = None
+    precondition: Any = None
     smooth: bool = True
     scale: float = 1.0
     lr_shares: Sequence[float] | None = None

@@ -3,47 +3,25 @@
 It gives eigenproblems their reference values, their condition number and a preconditioner.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, partial
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh, splu
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
+from .._numerics.factoring import Solve, cost_of, factor
 from . import _setup
 from ._inputs import Array, dense, require_size
 
-Solve = Callable[[np.ndarray], np.ndarray]
-
 DENSE_LIMIT = 2500  # the largest size at which LAPACK's dense eigenvalues take about a second
-_MAX_FLOPS = 1e12  # of a banded factorization, which bounds the work of a sparse one
+_MAX_FLOPS = 1e12  # of a factorization
 # Rough speeds on one core, to judge a call that can't be stopped once it has begun.
 _FACTOR_FLOPS = 3e10  # a second, counted as for _MAX_FLOPS
 _DENSE_CUBES = 1e10  # n³ a second, for all eigenvalues
 _NEVER = _setup.Deadline()
-
-
-def factor(m: Array) -> Solve | None:
-    """The function V ↦ M⁻¹V, or None unless the Hermitian M is positive definite."""
-    diagonal = m.diagonal().real
-    if (diagonal <= 0).any():
-        return None
-    try:
-        if isinstance(m, np.ndarray):
-            cholesky = scipy.linalg.cho_factor(m)
-            pivots = abs(cholesky[0].diagonal()) ** 2
-            solve = partial(scipy.linalg.cho_solve, cholesky)
-        else:  # without row exchanges, LU is LDLᴴ, and D has the signs of the eigenvalues
-            lu = splu(m.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
-            if (lu.perm_r != lu.perm_c).any():
-                return None
-            pivots, solve = lu.U.diagonal().real[lu.perm_c], lu.solve
-    except (np.linalg.LinAlgError, RuntimeError):
-        return None
-    return solve if (pivots > 1e-14 * diagonal).all() else None
 
 
 class Spectrum:
@@ -149,7 +127,7 @@ class Spectrum:
     def _below(self, shifts: Iterable[float], until: _setup.Deadline) -> tuple[float, Solve | None]:
         """The first shift at which A − σB is positive definite, with its factorization."""
         _require_time(until)
-        flops = _flops(self._shifted(self.radius))
+        flops = cost_of(self._shifted(self.radius), _MAX_FLOPS / 100).flops
         if flops <= _MAX_FLOPS:
             for shift in shifts:
                 _require_time(until, flops / _FACTOR_FLOPS)
@@ -180,14 +158,3 @@ class Spectrum:
 def _require_time(deadline: _setup.Deadline, seconds: float = 0.0) -> None:
     if deadline.left() <= seconds:
         raise TimeoutError
-
-
-def _flops(m: Array) -> float:
-    """A bound on the work of factoring `m`."""
-    if isinstance(m, np.ndarray):
-        return len(m) ** 3 / 3
-    order = reverse_cuthill_mckee(m, symmetric_mode=True)
-    rows, columns = m[order][:, order].tocoo().coords
-    widths = np.zeros(m.shape[0])
-    np.maximum.at(widths, rows, rows - columns)
-    return float((widths**2).sum())

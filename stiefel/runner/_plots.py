@@ -222,6 +222,18 @@ def _distances(figure: Figure, folder: Path) -> None:
     axes.grid(alpha=0.3)
 
 
+def _errors(figure: Figure, folder: Path) -> None:
+    degrees = np.array([row[-1] for row in _table(folder / "errors.csv", 10**6)[1:]], float)
+    degrees = np.maximum(degrees, degrees.max() * 1e-6 or 1e-12)  # a bridge's error is rounding
+    each, counts = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
+    each.semilogy(np.arange(1, len(degrees) + 1), degrees, ".", markersize=3)
+    each.set(xlabel="edge", ylabel="error, in degrees")
+    each.grid(alpha=0.3)
+    bins = np.geomspace(degrees.min() / 1.1, degrees.max() * 1.1, 60)
+    counts.hist(degrees, bins, orientation="horizontal")
+    counts.set_xlabel("edges")
+
+
 def _cosines(figure: Figure, folder: Path) -> None:
     x = np.array(_solution(folder))
     axes = figure.subplots()
@@ -263,5 +275,6 @@ _PICTURES: dict[str, Callable[[Figure, Path], None]] = {
     "loadings": _loadings,
     "sources": _sources,
     "distances": _distances,
+    "errors": _errors,
     "cosines": _cosines,
 }

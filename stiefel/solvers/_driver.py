@@ -66,7 +66,7 @@ def minimize(
     method: str | None = None,
     jac: Function | bool | None = None,
     hessp: Function | None = None,
-    precondition: Function | None = None,
+    precondition: Any = None,
     penalty: Term | _Sum | tuple[Term | _Sum | None, ...] | None = None,
     gtol: float | None = None,
     max_iter: int | None = None,
@@ -94,8 +94,10 @@ def minimize(
         jac: jac(x) is the Euclidean gradient, in place of autograd's. If True, `fun` returns
             (value, gradient).
         hessp: hessp(x, v) is the Euclidean Hessian times v, for "trust-region".
-        precondition: precondition(x, v) is a positive definite approximation of the inverse
-            Hessian times v, for "cg", "lbfgs" and "trust-region".
+        precondition: for "cg", "lbfgs" and "trust-region": a positive definite matrix near the
+            Hessian, dense or sparse, which is factored once; SciPy's `LinearOperator` for its
+            inverse; or a function of (x, v) that gives that inverse times v. A matrix acts on each
+            column of x, on all its entries or on each row, whichever its size fits first.
         penalty: a non-smooth term such as `L1`, `L21`, `Max` or `Box`, or a sum of them, added to
             `fun`; or one, or None, for each part of `x0`.
         gtol: an absolute bound on the gradient's norm. The default suits the dtype and the
@@ -144,6 +146,10 @@ def minimize(
         )
         if is_followed:
             require_constant(unknowns.manifolds)
+        if precondition is not None and not _is_function(precondition):
+            from ._preconditioner import from_matrices  # which loads SciPy
+
+            precondition = from_matrices(precondition, unknowns)
         if penalty is None and not constraints:  # which have a multiplier for each part
             unknowns.stack_equal_parts()
         first = list(map(on_manifold, unknowns.manifolds, unknowns.start))
@@ -167,6 +173,10 @@ def minimize(
     if is_followed:
         return _differentiable(result, objective, space)
     return result
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not hasattr(value, "matvec")  # a LinearOperator can be called too
 
 
 def _quiet(space: Space) -> AbstractContextManager[Any]:
