@@ -1,6 +1,6 @@
 """Compress a language model with `factor` and tune it briefly, beside free low-rank factors.
 
-    python experiments/compress_llm.py [--model NAME] [--rank 256] [--steps 60]
+    python experiments/compress_llm.py [--model NAME] [--rank 256] [--steps 40]
 
 Both start from the same truncated SVD of each block's linear layers and train only the factors,
 on the text of Python's help. Each one's rate moves by factors of two until its validation loss is
@@ -51,9 +51,9 @@ def free(model, rate):
 
 # name: (what readies a factored model and gives its optimizer, the exponent of the first rate)
 METHODS = {
-    "`factor`, `StiefelAdamW`": (with_adam, -6),
-    "`factor`, `StiefelMuon`": (with_muon, -6),
-    "free factors, Adam": (free, -10),
+    "`factor`, `StiefelAdamW`": (with_adam, -10),
+    "`factor`, `StiefelMuon`": (with_muon, -9),
+    "free factors, Adam": (free, -11),
 }
 
 
@@ -78,7 +78,7 @@ def main():
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--layers", nargs="+", default=["*.c_attn", "*.c_proj", "*.c_fc"])
     parser.add_argument("--rank", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
 

@@ -80,7 +80,7 @@ def cost_of(m: Any, enough: float = _ALWAYS) -> Cost:
 
 def is_worth_factoring(graph: Any, block: int = 1) -> bool:
     """Whether to factor a matrix with a dense block for each entry of `graph`, or to iterate."""
-    enough = _ALWAYS / block**3
+    graph, enough = scipy.sparse.csr_array(graph != 0), _ALWAYS / block**3
     cost = cost_of(graph, enough)
     if cost.flops <= enough:
         return True
@@ -97,7 +97,7 @@ def pieces(graph: Any) -> tuple[np.ndarray, np.ndarray]:
 def depths(graph: Any) -> tuple[np.ndarray, np.ndarray]:
     """The first node of each piece, and each node's distance in edges from that of its own."""
     roots = pieces(graph)[1]
-    found = csgraph.dijkstra(abs(graph), indices=roots, unweighted=True, min_only=True)
+    found = csgraph.dijkstra(graph, indices=roots, unweighted=True, min_only=True)
     return roots, found.astype(int)
 
 

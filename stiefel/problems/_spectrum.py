@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
-from .._numerics.factoring import Solve, cost_of, factor
+from .._numerics.factoring import Solve, cost_of, factor, is_worth_factoring
 from . import _setup
 from ._inputs import Array, dense, require_size
 
@@ -106,10 +106,11 @@ class Spectrum:
         else:
             room = max((self.values[self._count - 1] - self.values[0]) / 10, 1e-15 * self.radius)
             shifts = [self.values[0] - room * 10**k for k in range(16)]
-        with suppress(TimeoutError):
-            shift, solve = self._below(shifts, self._setup.deadline.halved())
-            if solve is not None:
-                return shift, solve
+        if isinstance(self._a, np.ndarray) or is_worth_factoring(self._shifted(self.radius)):
+            with suppress(TimeoutError):
+                shift, solve = self._below(shifts, self._setup.deadline.halved())
+                if solve is not None:
+                    return shift, solve
         shift = self.bottom - 1e-2 * self.radius
         diagonal = abs(self._shifted(shift).diagonal())[:, None]
         return shift, lambda v: v / diagonal

@@ -1,5 +1,6 @@
 """A model of electronic structure."""
 
+import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -35,9 +36,13 @@ def total_energy(
         field = charge - charge.mean()
         return kinetic / 2 + alpha / 4 * field.square().sum()
 
+    # The Hessian is about L plus the potential's depth, and needs no help if that is large.
+    depth = alpha * rank**2 / 2
+    stiffness = scipy.sparse.diags_array([-1, 2 + depth, -1], offsets=[-1, 0, 1], shape=(n, n))
     return Problem(
         energy,
         start(Grassmann(), n, rank, dtype=dtype, device=device),
         Grassmann(),
+        precondition=stiffness if depth < 0.1 else None,
         answer=lambda x: Answer(x, picture="density"),
     )

@@ -1,6 +1,6 @@
 """Measured relative rotations, and the sparse matrices that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -87,6 +87,12 @@ class Graph:
     def errors(self, x: np.ndarray) -> np.ndarray:
         """‖Rⱼ − RᵢRᵢⱼ‖ for each edge."""
         return np.linalg.norm(x[self.heads] - x[self.tails] @ self.turns, axis=(1, 2))
+
+    def unsquared(self, x: np.ndarray, floor: float) -> "Graph":
+        """With each weight over its error at `x`, or over that share of the median error."""
+        errors = self.errors(x)
+        least = max(floor * np.median(errors), 1e-6)
+        return replace(self, weights=self.weights / np.maximum(errors, least))
 
     @cached_property
     def _smooth(self) -> Solve:

@@ -46,7 +46,7 @@ def synchronization(
             f"the graph has {count:,} pieces that no edge joins: each is solved by itself, with "
             "its own first rotation at I"
         )
-    x0, curved = start.reweighted(measured) if robust else (start.chordal(measured), measured)
+    x0 = start.reweighted(measured) if robust else start.chordal(measured)
     kind: Any = {"dtype": dtype, "device": device}
     first = torch.tensor(x0, **kind)
     tails, heads = (torch.tensor(end, device=device) for end in (measured.tails, measured.heads))
@@ -61,7 +61,7 @@ def synchronization(
         first,
         SpecialOrthogonal(),
         penalty=L21(1, of=lambda x: weights[:, None] * errors(x)) if robust else None,
-        precondition=curved.precondition,
+        precondition=_Reweighting(measured) if robust else measured.precondition,
         scale=float(degrees.mean()),
         gtol=None if robust else course.tolerance(measured, first),
         curvature=None if robust else 8 * float(degrees.max()),
@@ -86,6 +86,19 @@ class Synchronized(Result):
     certified: bool = False
     lower_bound: float | None = None
     pieces: int = 1
+
+
+class _Reweighting:
+    """The preconditioner of the unsquared loss, whose curvature follows the edges' errors."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.weighted, self.calls = graph, graph, 0
+
+    def __call__(self, x: Tensor, v: Tensor) -> Tensor:
+        if self.calls % 100 == 0:
+            self.weighted = self.graph.unsquared(as_array(x), 0.01)
+        self.calls += 1
+        return self.weighted.precondition(x, v)
 
 
 class _Solved:

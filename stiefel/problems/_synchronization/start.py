@@ -1,7 +1,5 @@
 """The chordal start: the linear least-squares answer, projected on the rotations."""
 
-from dataclasses import replace
-
 import numpy as np
 import scipy.sparse
 import torch
@@ -41,14 +39,12 @@ def chordal(graph: Graph) -> np.ndarray:
     return x
 
 
-def reweighted(graph: Graph) -> tuple[np.ndarray, Graph]:
-    """A start for the unsquared loss, and the weights under which it is a chordal one."""
-    weighted = graph
+def reweighted(graph: Graph) -> np.ndarray:
+    """A start for the unsquared loss: chordal ones, with ever less weight on large errors."""
+    x = chordal(graph)
     for _ in range(_REWEIGHTINGS):
-        errors = graph.errors(x := chordal(weighted))
-        floor = max(np.median(errors) / 10, 1e-6)
-        weighted = replace(graph, weights=graph.weights / np.maximum(errors, floor))
-    return x, weighted
+        x = chordal(graph.unsquared(x, 0.1))
+    return x
 
 
 def _least_squares(graph: Graph) -> np.ndarray:
