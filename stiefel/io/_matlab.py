@@ -24,19 +24,21 @@ from ._numpy import checked, choose, is_matrix, read_npz, reporting_damage
 _REFUSED = 3  # the child's exit status when it answers with a message
 _CHILD = f"from {__name__} import _serve; _serve()"
 _HEADER = 128
-_ORDERS = {b"IM": "<", b"MI": ">"}
+_SIGNATURE = slice(124, _HEADER)  # the version and the byte order. The text before is free.
+_ORDERS = {b"\0\1IM": "<", b"\1\0MI": ">"}
+_VERSION_7_3 = b"\0\2IM", b"\2\0MI"
 _COMPRESSED = 15  # an element's type
 _OPAQUE = 17  # an array's class
 
 
 def is_matlab(data: bytes, suffix: str) -> bool:
     # Version 4 has no signature, but begins with a small integer. Octave saves text as .mat.
-    signed = data.startswith(b"MATLAB") and (b"MAT-file" in data[:20] or b"\0" in data[124:128])
+    signed = data[_SIGNATURE] in (*_ORDERS, *_VERSION_7_3)
     return signed or (suffix == ".mat" and b"\0\0" in data[:4])
 
 
 def read(data: bytes, variable: str | None) -> Stored:
-    if data.startswith(b"MATLAB 7.3"):
+    if data[_SIGNATURE] in _VERSION_7_3:
         raise ValueError("is a MATLAB 7.3 (HDF5) file: save it again with save(..., '-v7')")
     child = subprocess.run(
         [sys.executable, "-P", "-c", _CHILD, json.dumps(variable)],
@@ -122,8 +124,8 @@ def _without_objects(data: bytes) -> tuple[bytes, bool]:
     SciPy can't list strings, tables, datetimes and other objects. After its header, a version 5
     file has one element a variable: a type, a length, and that many bytes, perhaps compressed.
     """
-    order = _ORDERS.get(data[_HEADER - 2 : _HEADER])
-    if order is None or not data.startswith(b"MATLAB"):
+    order = _ORDERS.get(data[_SIGNATURE])
+    if order is None:
         return data, False
     view, start = memoryview(data), _HEADER
     kept, found = [view[:start]], False

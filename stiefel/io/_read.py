@@ -179,7 +179,7 @@ def _matrix_or_text(
     if banner := _market.banner(text):
         return _market.read(text, banner)
     if _boeing.is_boeing(text):
-        return _boeing.read(text)
+        return _boeing.read(text, notices)
     # Read as a table, a list of entries would pass for a matrix of three columns.
     if suffix in (".mtx", ".mm"):
         raise ValueError(f"lacks the first line of its format, such as {_market.EXAMPLE_BANNER!r}")

@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,9 +15,9 @@ from typing import Any
 from ._limits import check_bytes
 
 _PACKERS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
 }
 # Numbers pack about five-fold. A large file that packs far better is refused while it is cheap to.
 _MAX_EXPANSION = 200
@@ -46,12 +47,12 @@ def _content(file: Path) -> bytes:
     except OSError as error:
         raise ValueError(f"can't be read: {error.strerror}") from None
     for magic, unpack in _PACKERS.items():
-        if data.startswith(magic):
+        if re.match(magic, data):
             data = _unpacked(data, unpack)
             break
     if not data:
         raise ValueError("is empty")
-    if data[257:262] == b"ustar":
+    if data.startswith((b"ustar\0", b"ustar  \0"), 257):
         raise ValueError("is a tar archive: extract it and name the file inside")
     return data
 

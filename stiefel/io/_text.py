@@ -17,15 +17,13 @@ _WESTERN = ("cp1252", "iso8859-1")  # the second takes any byte, and keeps the d
 # chardet takes these for signs of a binary file, but they are delimiters and DOS's end of file.
 _SEPARATORS_TO_TABS = bytes.maketrans(b"\x01\x1a\x1b\x1c\x1d\x1e\x1f", b"\t" * 7)
 _NOT_TEXT = "is neither text nor a .npy, .npz or MATLAB file: save it in one of these formats"
+# Each pattern has a byte that no text begins with, since a column may be called PAR1 or RDX2.
 _FOREIGN = {
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook: save the sheet as CSV",
-    b"\x89HDF": "is an HDF5 file: save the array with numpy.save",
-    b"PAR1": "is a Parquet file: save the table as CSV",
-    b"RDX": "is an R data file: save the table with write.csv",
-    **{
-        bytes([0x80, protocol]): "is a pickle, which can run code: save the array with numpy.save"
-        for protocol in range(2, 6)
-    },
+    rb"\xd0\xcf\x11\xe0": "is an Excel workbook: save the sheet as CSV",
+    rb"\x89HDF": "is an HDF5 file: save the array with numpy.save",
+    rb"PAR1\x15": "is a Parquet file: save the table as CSV",
+    rb"RD[XB][23]\n[XB]\n[\0\2\3]": "is an R data file: save the table with write.csv",
+    rb"\x80[\2-\5]": "is a pickle, which can run code: save the array with numpy.save",
 }
 
 
@@ -59,7 +57,7 @@ class Text:
 
     def __init__(self, data: bytes, encoding: str | None = None) -> None:
         for magic, advice in _FOREIGN.items():
-            if data.startswith(magic):
+            if re.match(magic, data):
                 raise ValueError(advice)
         self._data = data
         self._encoding = encoding or find_encoding(data)

@@ -59,6 +59,9 @@ def boeing(kind, n, pointers, indices, values, form="(1P,5D16.9)", sides=False):
     [
         ("ring40.rb", read_graph, cycle(40)),
         ("spring3.rua", read_matrix, 2 * np.eye(3) - np.eye(3, k=1) - np.eye(3, k=-1)),
+        ("short_line.rua", read_matrix, [[4, 0], [-1, 1.5]]),
+        ("skips.rsa", read_matrix, [[5, -2], [-2, 6]]),
+        ("surplus.rra", read_matrix, [[1, 0], [0, 3], [2, 0]]),
         ("square.col", read_graph, cycle(4)),
         ("square.col", read_matrix, cycle(4)),
         ("square_from_zero.txt", read_graph, cycle(4)),
@@ -121,13 +124,65 @@ def test_fortran_fields(saved, form, field, number):
         ("4 3\n1 2\n2 3\n1 4\n", {"header": False}, "counted from 1"),
         ("4 4\n1 2\n2 3\n3 4\n4 1\n", {}, "header=false"),
         (SQUARE + "e 2 1\ne 3 2\ne 4 3\ne 4 1\n", {}, "merged 8 lines into 4"),
-        (SQUARE + "n 1 5\n", {}, "weights of the vertices"),
+        (SQUARE + "d 2 L2\nv 0.5 0.25\nx MINLENGTH 1\nn 1 5\n", {}, "weights of the vertices"),
         ("p sp 4 4\na 1 2 1\na 2 3 1\na 3 4 1\na 4 1 1\n", {}, "directed arcs"),
     ],
 )
 def test_forms_of_a_square(saved, caplog, text, options, notice):
     assert np.array_equal(read_graph(saved(text), **options).toarray(), cycle(4))
     assert notice in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("form", "lines", "numbers"),
+    [
+        ("(3F5.1)", ["  1.5       -2."], [1.5, 0, -2]),
+        ("(2F5.1)", ["   15", "  2.0"], [1.5, 0, 2]),
+        ("(2F5.1)", ["  1.0  2.0", "     "], [1, 2, 0]),
+        ("(2X,2(F3.0,1X))", ["  100 200", "300"], [100, 200, 300]),
+        ("(F3.0/T4,2(2(I2)))", ["100", "   2030"], [100, 20, 30]),
+        ("(F4.1,1P,F4.1)", [" 1.0 2.0", " 3.0"], [1, 0.2, 0.3]),
+        ("(2E16.8)", ["1 2", "3"], [1, 2, 3]),
+        ("(3I4)", ["1000 2000 3000"], [1000, 2000, 3000]),
+        ("(6I2)", [" 11011 0 0"], [1, 10, 11]),
+    ],
+)
+def test_lines_of_fortran_fields(saved, form, lines, numbers):
+    header = f"title\n{2 + len(lines)} 1 1 {len(lines)}\nRUA 3 3 3 0\n(4I2) (3I2) {form}\n"
+    text = header + "\n".join([" 1 2 3 4", " 1 2 3", *lines, ""])
+    assert read_matrix(saved(text)).diagonal().tolist() == numbers
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("p sp 2 4\na 1 2 3\na 2 1 3\na 1 2 4\na 2 1 4\n", [[0, 7], [7, 0]]),
+        ("p sp 2 4\na 1 2 3\na 1 2 4\na 2 2 0\na 2 2 0\n", [[0, 7], [7, 0]]),
+        ("p sp 3 3\na 1 2 3\na 2 1 3\na 3 2 1\n", [[0, 3, 0], [3, 0, 1], [0, 1, 0]]),
+        *((f"p edge 2 {m}\ne 1 2\ne 2 1\ne 2 2\ne 2 2\n", [[0, 1], [1, 1]]) for m in (2, 3, 4)),
+    ],
+)
+def test_parallel_arcs_and_repeated_loops(saved, text, expected):
+    assert read_graph(saved(text)).toarray().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["PAR1", "RDX2", "BZh9", "MATLAB 5.0 MAT-file", "a" * 256 + "mustard"]
+)
+def test_a_columns_name_is_no_signature(saved, name):
+    table = read_table(saved(f"{name},b\n1,2\n3,4\n"))
+    assert (table.names, table.values.tolist()) == ([name, "b"], [[1, 2], [3, 4]])
+
+
+def test_a_matlab_file_may_have_any_text_in_its_header(saved):
+    content = b"Written by another program".ljust(116) + WITH_STRING[116:]
+    assert np.array_equal(read_matrix(saved(content)), np.eye(2))
+
+
+@pytest.mark.parametrize("drop_missing", [False, True])
+def test_a_missing_cell_in_every_row_names_the_columns(saved, drop_missing):
+    with pytest.raises(ValueError, match=r"every row .*'c' lacks 2, 'a' lacks 1 of 3.*columns="):
+        read_table(saved("a,b,c\n,1,2\n3,4,\n5,6,NA\n"), drop_missing=drop_missing)
 
 
 @pytest.mark.parametrize("text", ["p edge 3 2\ne 1 2 .5\ne 3 2 -2\n", "0 1 .5\n2 1 -2\n"])
@@ -143,6 +198,10 @@ def test_a_square_table_stays_a_matrix(saved, text):
 
 
 BAD_FILES = {
+    "opposite direction": "p sp 2 2\na 1 2 1\na 2 1 3\n",
+    "only fields of numbers": boeing("RUA", 1, [1, 2], [1], ["1.0"], "(5A8)"),
+    "and G. with skips": boeing("RUA", 1, [1, 2], [1], ["1.0"], "(999(999(9E9.1)))"),
+    "line 7 .* truncated": boeing("RUA", 2, [1, 2, 3], [1, 2], [" 1.0"], "(5F4.1)").rstrip(),
     "elemental": SPRING.replace("RUA", "RSE"),
     "declares 7 values and holds 6: it is truncated": SPRING[:-25],
     "follows the end": SPRING + SPRING,
@@ -160,7 +219,7 @@ BAD_FILES = {
     "lists all 4 entries": market("array real symmetric", "2 2\n1\n2\n2\n1"),
     "declares 4 entries and holds 3": SQUARE[:-6],
     "other than a graph": "p cnf 3 1\n1 -2 0\n",
-    "should be an edge": SQUARE + "x 1 2\n",
+    "should be an edge": SQUARE + "y 1 2\n",
     "truncated; or set header=false": "4 4\n1 2\n2 3\n",
     "without its banner": "3 3 3\n1 2 1\n2 3 1\n1 3 1\n",
     "may be the numbers of vertices": "My graph\n4 3\n1 2\n2 3\n3 4\n",

@@ -174,7 +174,7 @@ BAD_FILES = {
     "index pointers decrease": raw_csr(indptr=[0, 10**9, 0, 0]),
     "declares the shape 3 x 1000000000000": raw_csr(shape=(3, 10**12)),
     "MATLAB file that is truncated": SPARSE_FILES["suitesparse"][:-40],
-    "'-v7'": b"MATLAB 7.3 MAT-file".ljust(512),
+    "'-v7'": (b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM").ljust(512),
     "save the sheet as CSV": zipped("xl/workbook.xml"),
     "is a torch.save file": zipped("archive/data.pkl"),
     "neither text nor": bytes(range(256)),

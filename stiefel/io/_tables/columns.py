@@ -45,11 +45,17 @@ def select(grid: Grid, columns: Columns | None, drop_missing: bool) -> Table:
     refuse(values == TEXT, "{} is not a number: correct it, or pick others with columns=")
     refuse(values == INFINITE, "{} is not finite: correct it, or pick others with columns=")
     missing = np.isnan(values)
+    if missing.any(1).all() and (drop_missing or len(values) > 1):
+        counts = missing.sum(0)
+        worst = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        gaps = [f"{quoted(names[chosen[j]])} lacks {counts[j]:,}" for j in worst[:10]]
+        raise ValueError(
+            f"every row has a missing cell ({', '.join(gaps)}{', ...' * (len(worst) > 10)} of "
+            f"{len(values):,}): pick fuller columns with columns=, and set drop_missing=true"
+        )
     if not drop_missing:
         refuse(missing, "the cell is missing ({}): set drop_missing=true to drop such rows")
     if (incomplete := missing.any(1)).any():
-        if incomplete.all():
-            raise ValueError("every row has a missing cell: pick fuller columns with columns=")
         notices.append(f"dropped {incomplete.sum()} of {len(values)} rows for missing cells")
         values = values[~incomplete]
     return Table(np.ascontiguousarray(values), [names[j] for j in chosen], notices)
