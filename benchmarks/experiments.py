@@ -2,7 +2,7 @@
 
     python benchmarks/experiments.py DATA [NAME...]
 
-DATA is the folder of public test data, with matrices/, graphs/ and tables/ in it.
+DATA is the folder of public test data, with matrices/, graphs/, poses/ and tables/ in it.
 """
 
 import argparse
@@ -29,6 +29,9 @@ CASES = [
     ("maxcut", "graph=graphs/G1.txt", 12083.1977),
     ("maxcut", "graph=graphs/G11.txt", 629.1648),
     ("maxcut", "graph=graphs/G51.mtx", 4006.2555),
+    ("synchronization", "graph=poses/smallGrid3D.g2o", 38.79808581),
+    ("synchronization", "graph=poses/intel.g2o", 0.02407153909),
+    ("synchronization", "graph=poses/parking-garage.g2o", 0.002583677948),
     ("thomson", "points=12", 49.165253058),
     ("thomson", "", 412.261274651),
     ("thomson", "points=100", 4448.350634331),

@@ -267,9 +267,10 @@ def main():
         speeds.append(
             compare(name, replace(builders[name](), numpy=args.numpy), args.starts, args.limit)
         )
-    print("\nGeometric mean of the speed over the best peer:")
-    for method in METHODS:
-        print(f"  {method:14}{statistics.geometric_mean(s[method] for s in speeds):5.2f}x")
+    print(f"\n| Problem | {' | '.join(METHODS)} |\n" + "|---" * (len(METHODS) + 1) + "|")
+    means = {method: statistics.geometric_mean(s[method] for s in speeds) for method in METHODS}
+    for name, row in zip([*names, "geometric mean"], [*speeds, means], strict=True):
+        print(f"| {name} | {' | '.join(f'{row[method]:.1f}×' for method in METHODS)} |")
 
 
 if __name__ == "__main__":

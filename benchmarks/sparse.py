@@ -134,9 +134,11 @@ def speed(args):
             print(f"  {name:<26}{seconds * 1e3:10.2f} ms{fastest / seconds:8.2f}×  error {err:.0e}")
             if name in OURS:
                 ratios[name].append(fastest / seconds)
-    print("\ngeometric mean of the speed over the fastest peer")
+    sizes = ["{:,}, {:,}, {}".format(*CASES[k]) for k in args.cases]
+    print(f"\n| n, nnz, width | {' | '.join(sizes)} | Mean |\n" + "|---" * (len(sizes) + 2) + "|")
     for name, values in ratios.items():
-        print(f"  {name:<26}{statistics.geometric_mean(values):.2f}×")
+        cells = [f"{value:.1f}×" for value in (*values, statistics.geometric_mean(values))]
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 def memory(kind, n=10**6, nnz=10**7, width=16, steps=10):

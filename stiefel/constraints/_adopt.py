@@ -110,7 +110,11 @@ def _convert(
         if isinstance(owner, parametrize.ParametrizationList):
             raise _Unconvertible("is geoopt's, and parametrized too")
     manifold = _MANIFOLDS.get((_library(type(peer)), type(peer).__name__))
-    if manifold is None or getattr(peer, "projector", None) is not None:
+    if getattr(peer, "projector", None) is not None:
+        raise _Unconvertible(
+            "is on a sphere within a subspace, for which there is no manifold here"
+        )
+    if manifold is None:
         raise _Unconvertible(f"is on {type(peer).__name__}, for which there is no manifold here")
     if not isinstance(old, nn.Parameter) or is_sharded(old) or not has_values(old):
         raise _Unconvertible("is a buffer, is sharded or has no values")

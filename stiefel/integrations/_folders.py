@@ -65,7 +65,7 @@ def restore(model: nn.Module, specs: list[Any], adapter_name: str | None = None)
     if missing and len(missing) == sum(map(len, each)):
         raise ValueError(
             f"the model has none of the parameters that were constrained, such as {missing[0]}: "
-            "build it as it was, with the same adapter name, and merge rotations before saving"
+            "build it as it was, with the same adapter name, and call nn.merge before saving"
         )
     if missing:
         warn_the_user(f"the model lacks the constrained {', '.join(missing[:3])}")

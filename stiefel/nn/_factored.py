@@ -113,12 +113,12 @@ class Factored(nn.Module):
             setattr(self, key, new)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
-        """A state that was saved after `truncate` truncates the layer."""
+        """A state of another rank, from before or after `truncate`, gives the layer that rank."""
         shapes = [getattr(state.get(prefix + key), "shape", ()) for key in "usv"]
         rank = shapes[1][0] if shapes[1] else self.rank
         fitting = [(self.out_features, rank), (rank,), (self.in_features, rank)]
-        if 0 < rank < self.rank and shapes == fitting and not is_sharded(self.u):
-            self._keep(torch.arange(rank, device="cpu"))
+        if rank not in (0, self.rank) and shapes == fitting and not is_sharded(self.u):
+            self._keep(torch.arange(rank, device="cpu") % self.rank)
         super()._load_from_state_dict(state, prefix, *others)
 
     def _plain(self) -> nn.Module:
@@ -173,6 +173,7 @@ def factor(
         "factor takes only nn.Linear and Transformers' Conv1D",
         "give a pattern that matches only linear layers",
     )
+    _wrapping.warn_if_adapted(model, "factor")
     chosen = (layers[name] for name in names)
     _wrapping.replace_layers(model, chosen, lambda layer: Factored(layer, rank, spectrum))
     return model

@@ -182,7 +182,9 @@ def rotate(
     layers = {name: m for name, m in modules.items() if name and _is_rotatable(m)}
     names = []
     for each in pattern if isinstance(pattern, list | tuple) and pattern else [pattern]:
-        found = matching(each, layers, f"{type(model).__name__} has no linear layer or convolution")
+        found = matching(
+            each, layers, f"{type(model).__name__} has no linear layer or ungrouped convolution"
+        )
         linear = [name for name in found if _wrapping.is_linear(layers[name])]
         names += linear if linear and not convolutions else found
     for name in names:
@@ -198,6 +200,7 @@ def rotate(
         "rotate wraps linear layers, and with convolutions=True convolutions of one group",
         "give a pattern that matches only those",
     )
+    _wrapping.warn_if_adapted(model, "rotate")
     chosen = (layers[name] for name in names)
     _wrapping.replace_layers(model, chosen, lambda layer: Rotated(layer, block_size, side))
     return model
@@ -228,8 +231,8 @@ def _require_rotatable(layer: Any, name: str) -> None:
         )
     if not _wrapping.is_plain(layer) or layer.weight.is_complex():
         raise TypeError(
-            f"{name} is not a plain real layer: rotate it before quantizing, parametrizing "
-            "or sharding it, and after a lazy layer's first call"
+            f"{name} is complex, has its own forward or is not a plain layer: rotate it before "
+            "quantizing, parametrizing or sharding it, and after a lazy layer's first call"
         )
     _wrapping.require_free(layer, name, "W must be frozen")
 

@@ -220,6 +220,13 @@ class SparseLinear(nn.Module):
             errors: list[str] = others[3]
             errors.append(f"{prefix}values was not loaded: {error}")
             return
+        state.update(
+            {
+                prefix + name: part.as_subclass(Tensor)
+                for name, part in parts.items()
+                if name != "values"
+            }
+        )
         if parts and metadata.get("assign_to_params_buffers"):
             # torch checks shapes even when it replaces the tensors.
             empty = self.values.new_empty(parts["values"].shape)

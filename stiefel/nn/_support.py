@@ -1,7 +1,7 @@
 """Changing the pattern of a sparse weight, to prune and regrow it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ..manifolds import SparseSupport
 from ..optim._handover import hand_over, holding, refit
 from ..sparse._entries import canonical
 from ..sparse._pattern import Pattern
+from ._indices import Indices
 from ._sparse_input import entries
 from ._sparse_linear import SparseLinear
 from ._wrapping import refuse_under_ddp
@@ -125,6 +126,8 @@ def _set_layer(
         layer.values = nn.Parameter(carry(old), old.requires_grad)
     layer.values.grad = grad
     layer.crow_indices, layer.col_indices = after.crow.to(old.device), after.col.to(old.device)
+    for indices in (layer.crow_indices, layer.col_indices):
+        cast(Indices, indices).regrown = True
     hand_over(optimizers, old, layer.values, carry)
 
 

@@ -53,6 +53,14 @@ def replace_layers(
             model.set_submodule(name, made[layer])
 
 
+def warn_if_adapted(model: nn.Module, verb: str) -> None:
+    if any("peft_config" in vars(module) for module in model.modules()):
+        warn_the_user(
+            "this model has a PEFT adapter, and PEFT neither saves the new parameters nor merges "
+            f"an adapter into them: {verb} other layers first, and list them in modules_to_save"
+        )
+
+
 def warn_of_others(matched: dict[str, nn.Module], takes: str, remedy: str) -> None:
     """Name those of the modules, which match a pattern and are passed over, that hold a matrix."""
     kinds: dict[str, list[str]] = {}

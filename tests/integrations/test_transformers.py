@@ -65,6 +65,23 @@ def test_a_model_within_the_kept_one_saves_its_constraints(tmp_path, wrapper):
     assert len(stiefel.residuals(loaded)) == 2
 
 
+@pytest.mark.parametrize("wrap", [stiefel.nn.factor, stiefel.nn.rotate])
+def test_new_parameters_that_peft_would_not_save_are_told_of(wrap):
+    with pytest.warns(UserWarning, match="modules_to_save"):
+        wrap(lora(gpt()), "*.c_fc")
+
+
+def test_a_factored_model_resumes_exactly_and_merges_into_a_plain_one(tmp_path):
+    whole, resumed = (stiefel.nn.factor(gpt(), "*.c_fc", 8) for _ in range(2))
+    trainer(whole, tmp_path).train()
+    trainer(resumed, tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    logits = whole.eval()(TOKENS).logits
+    stiefel.nn.merge(whole).save_pretrained(tmp_path / "merged")
+    loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(loaded(TOKENS).logits, logits)
+
+
 def test_an_adapter_that_is_switched_to_under_the_old_optimizer_is_told_of(tmp_path):
     (model := lora(gpt())).add_adapter("second", lora_config(r=4))
     (run := trainer(stiefel.constrain(model, "*.lora_A.*"), tmp_path, max_steps=3)).train()

@@ -88,6 +88,13 @@ def test_training_goes_on_after_truncating(device, dtype, enforced):
     assert orthogonality_error(layer.u) <= max(1e-5, 2 * torch.finfo(dtype).eps)
 
 
+def test_a_state_from_before_truncating_loads():
+    layer = Factored(nn.Linear(6, 5))
+    state, weight = copy.deepcopy(layer.state_dict()), layer.weight
+    layer.truncate(2).load_state_dict(state)
+    assert layer.rank == 5 and torch.equal(layer.weight, weight)
+
+
 def test_a_model_keeps_its_function_its_shared_layers_and_its_keys():
     block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
     model, x = nn.Sequential(block, block).requires_grad_(False), torch.randn(2, 5, 8)

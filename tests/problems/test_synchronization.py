@@ -212,6 +212,18 @@ def test_single_precision_and_weights_of_any_scale():
         assert result.certified and result.fun == pytest.approx(scale * minimum, rel=1e-9, abs=0)
 
 
+@pytest.mark.parametrize("heavy", [1e4, 1e8, 1e13])
+def test_heavy_edges_do_not_excuse_the_error_of_light_ones(heavy):
+    ring, turns, winding = twisted(12)
+    edges = np.concatenate([ring, np.transpose(np.triu_indices(7, 1)) + 11])
+    turns = np.concatenate([winding[1:2], np.tile(np.eye(2), (32, 1, 1))])
+    problem = synchronization((edges, turns, np.where(np.arange(33) < 12, 1, heavy)))
+    result, minimum = problem.solve(), 48 * (1 - np.cos(np.pi / 72))
+    assert result.lower_bound <= minimum
+    assert not result.certified or result.fun == pytest.approx(minimum, rel=1e-5)
+    assert not problem.answer(torch.eye(2).double().repeat(18, 1, 1)).values["certified"]
+
+
 def test_the_robust_loss_ignores_outliers_and_claims_no_certificate():
     edges, turns, truth = measured(40, 300, 0)
     turns[::5] = special_ortho_group.rvs(3, len(turns[::5]), 1)

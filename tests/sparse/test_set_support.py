@@ -120,6 +120,19 @@ def test_a_mask_that_weights_share_changes_for_one(name):
     assert torch.equal(model[0].weight != 0, new) and torch.equal(model[1].weight != 0, old)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_average_that_keeps_the_old_pattern_is_told_of():
+    layer, mask = SparseLinear(torch.randn(SHAPE) * random_mask(12)), random_mask(12)
+    follows, stays = (torch.optim.swa_utils.AveragedModel(layer) for _ in range(2))
+    loaded = copy.deepcopy(layer)
+    set_support(layer, "values", mask)
+    loaded.load_state_dict(layer.state_dict())
+    set_support(follows.module, "values", mask)
+    follows.update_parameters(layer)
+    with pytest.warns(UserWarning, match="call set_support on it too"):
+        stays.update_parameters(layer)
+
+
 @pytest.mark.parametrize("kind", ["SparseLinear", "mask"])
 def test_mistakes_change_nothing(kind):
     weight = torch.randn(SHAPE) * random_mask(12)

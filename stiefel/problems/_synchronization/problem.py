@@ -166,6 +166,8 @@ class _Synchronization(Problem):
         rotations = solved.anchored(result.x)
         x = torch.from_numpy(rotations).to(result.x)
         verdict = solved.verdict(rotations, x.dtype)
+        if not solved.robust:  # `fun` has the rounding of single precision, if x has
+            verdict["lower_bound"] = min(verdict["lower_bound"], result.fun)
         by_id = dict(zip(solved.ids, x.unbind(), strict=True))
         return Synchronized(**vars(replace(result, x=x)), rotations=by_id, **verdict)
 

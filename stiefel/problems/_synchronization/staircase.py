@@ -16,9 +16,10 @@ _MOST_CLIMBS = 12
 
 
 def allowed_gap(graph: Graph, value: float, tolerance: float = TOLERANCE) -> float:
-    """The gap that counts as none. Rounding adds to it, but a few huge weights must not."""
-    typical = min(np.median(graph.weights), graph.weights.mean())
-    return tolerance * value + 40 * ROUNDING * graph.dimension**1.5 * len(graph.weights) * typical
+    """The gap that counts as none. Rounding adds to it, but must not hide the lightest edges."""
+    weight = min(graph.weights.sum(), 1e3 * graph.weights.min() * len(graph.weights))
+    rounding = 40 * ROUNDING * graph.dimension**1.5 * weight + 1e-24 * graph.weights.sum()
+    return tolerance * value + rounding
 
 
 def certificate(graph: Graph, x: np.ndarray, value: float) -> Certificate:
