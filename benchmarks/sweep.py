@@ -1,6 +1,6 @@
 """The time of a step as the columns go from 2 to 2048, to show any size at which speed drops.
 
-python benchmarks/sweep.py [--device cuda] [--plot docs/sweep.png]
+python benchmarks/sweep.py [--device cuda] [--plot sweep.png]
 """
 
 import torch

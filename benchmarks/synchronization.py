@@ -194,13 +194,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--limit", type=float, default=10, help="seconds for a run of pymanopt")
     args = parser.parse_args()
-    if args.files:
-        print(
-            "| Graph | Library | To the answer | To the certificate | Excess |\n" + "|---" * 5 + "|"
-        )
-    for path in args.files:
-        compare(path, args.rounds, args.limit)
-    if args.scaling:
+    if args.scaling:  # first, since a new process inherits this one's peak memory
         print("\n| Graph | Rotations | Time | Memory | Certified |\n" + "|---" * 5 + "|")
         for kind in ("trajectory", "random"):
             for size in (10_000, 100_000):
@@ -208,6 +202,12 @@ def main():
                     seconds, memory, certified = pool.submit(measure, kind, size).result()
                 cells = f"{size:,} | {seconds:.2f} s | {memory:.0f} MB | {certified}"
                 print(f"| {kind} | {cells} |", flush=True)
+    if args.files:
+        print(
+            "| Graph | Library | To the answer | To the certificate | Excess |\n" + "|---" * 5 + "|"
+        )
+    for path in args.files:
+        compare(path, args.rounds, args.limit)
 
 
 if __name__ == "__main__":

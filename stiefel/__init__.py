@@ -8,7 +8,7 @@ import typing as _typing
 
 from ._base import moved as _moved
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _moved.register_old_modules()
 

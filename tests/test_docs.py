@@ -3,6 +3,8 @@
 A block whose first line is a comment with a file name is written to that file instead.
 """
 
+import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -44,3 +46,20 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_reference_lists_each_public_name_and_each_has_help():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    listed = {}
+    for module, names in re.findall(r"^\| `(stiefel[\w.]*)` \| (.*?) \|", text, re.MULTILINE):
+        listed.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
+    for name, members in listed.items():
+        module = importlib.import_module(name)
+        public = {n for n in module.__all__ if not inspect.ismodule(getattr(module, n))}
+        assert members <= public and public <= members | listed["stiefel"], name
+        assert all(getattr(module, member).__doc__ for member in members), name
+
+
+def test_the_manual_stays_short():
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in PAGES}
+    assert sum(words.values()) < 22_000 and words["benchmarks.md"] <= 2000

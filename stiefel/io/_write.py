@@ -31,6 +31,7 @@ def write_table(
 ) -> None:
     """Write a CSV file, replacing any old one only when the new one is complete.
 
+    `names` are the header, and each of the `rows` has a cell for each of them.
     Numbers keep every digit and None is an empty cell. A name or text cell that a spreadsheet
     would take for a formula, number, date or time gets an apostrophe in front.
     """

@@ -68,6 +68,7 @@ class Factored(nn.Module):
 
     @property
     def rank(self) -> int:
+        """The number of columns of `u` and of `v`."""
         return len(self.s)
 
     @property
@@ -145,7 +146,8 @@ def factor(
 ) -> _Module:
     """Replace the linear layers whose names match, such as "*.mlp.*", by `Factored`, in place.
 
-    Build the optimizer afterwards. `merge` gives plain layers back.
+    `rank` and `spectrum` are those of `Factored`. Build the optimizer afterwards.
+    `merge` gives plain layers back.
 
     Returns:
         `model` itself.

@@ -71,7 +71,8 @@ class Rotated(nn.Module):
 
     The rotations are block-diagonal constrained parameters, in at least float32. They turn the
     activations, so no new weight is built. The bias is added last, and trains if it did. The
-    layer's own hooks still run, and see R₁x and WR₁x + b.
+    layer's own hooks still run, and see R₁x and WR₁x + b. An input may be a contiguous jagged
+    tensor. Code that reads `weight`, as `nn.MultiheadAttention` does, is right but slower.
 
     Args:
         layer: an `nn.Linear`, Transformers' `Conv1D`, or a convolution, whose channels are turned.
@@ -170,6 +171,7 @@ def rotate(
     A warning names the other layers that match and hold a matrix, such as embeddings.
 
     Args:
+        block_size, side: as for `Rotated`.
         convolutions: whether a pattern that matches linear layers wraps the convolutions that it
             matches too. One that matches only convolutions always does.
 

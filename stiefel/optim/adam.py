@@ -111,7 +111,7 @@ class RiemannianAdam(_ManifoldOptimizer):
 
 
 class StiefelAdam(RiemannianAdam):
-    """`RiemannianAdam` with `Stiefel()` as the manifold of bare tensors."""
+    """`RiemannianAdam`, which describes the arguments, with `Stiefel()` for bare tensors."""
 
     _default_manifold = Stiefel()
 
@@ -119,7 +119,9 @@ class StiefelAdam(RiemannianAdam):
 class StiefelAdamW(StiefelAdam):
     """`StiefelAdam` with decoupled weight decay, and the defaults that train networks quickest.
 
-    On free parameters it is `torch.optim.AdamW` with the same settings.
+    On free parameters it is `torch.optim.AdamW` with the same settings. Each column of a
+    constrained weight turns by about `lr` radians a step, and has no decay. `RiemannianAdam`
+    describes `scale`, and `RiemannianSGD` the other arguments that torch lacks.
     """
 
     def __init__(

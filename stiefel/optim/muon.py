@@ -25,7 +25,7 @@ class StiefelMuon(_ManifoldOptimizer):
         adam_lr_scale: AdamW's learning rate as a multiple of `lr`, so that one schedule serves.
         adam_betas, adam_eps: AdamW's `betas` and `eps`.
 
-    The other arguments are those of `StiefelSGD`.
+    The other arguments are those of `RiemannianSGD`.
     """
 
     _default_manifold = Stiefel()

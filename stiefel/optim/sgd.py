@@ -35,7 +35,9 @@ class RiemannianSGD(_ManifoldOptimizer):
 
     Args:
         params: a module, whose constraints are read; or tensors or groups, with a `manifold`.
-        weight_decay: as in torch. It leaves orthogonal weights alone.
+        lr: the length of a step, as a multiple of the Riemannian gradient.
+        momentum, dampening, nesterov, maximize: as in torch.
+        weight_decay: as in torch. It leaves alone the manifolds whose points all have one norm.
         manifold: the manifold of the tensors, and of each group that names none.
         capturable: never wait for the device, so that a CUDA graph can capture the step. A
             parameter whose step would have raised an error is left untouched instead.
@@ -86,6 +88,7 @@ class StiefelSGD(RiemannianSGD):
     """`RiemannianSGD` with `Stiefel()` as the manifold of bare tensors.
 
     Without momentum a step is X ← (I + τW/2)⁻¹(I − τW/2)X, with W = GXᴴ − XGᴴ and τ = lr.
+    `help(stiefel.RiemannianSGD)` describes the arguments.
     """
 
     _default_manifold = Stiefel()

@@ -21,6 +21,11 @@ def mm(a: Tensor, x: Tensor) -> Tensor:
 
     The gradient for `a` has `a`'s layout and support. Derivatives of any order work. The first
     call checks and prepares `a`'s indices, and that work is kept for as long as they live.
+    Half precision is computed in float32, and autocast lowers nothing.
+
+    If a CSR or CSC `a` was built from values that need a gradient, that goes straight to them,
+    since torch's constructor has a dense backward pass. `a` itself then gets one only if it has a
+    hook, or if `autograd.grad` asks for it and not for the values.
 
     Args:
         a: a COO, CSR or CSC matrix (m, n), real or complex. Duplicate COO entries add up.

@@ -1,4 +1,9 @@
-"""The step on Stiefel for a capturable group, which no read will check."""
+"""The step on Stiefel for a capturable group, which no read will check.
+
+The velocity's spectral norm is bounded by ‖(VᴴV)⁸‖_F^(1/16), which is at most p^(1/32) times too
+large. A weight in half precision ends nearer to its polar factor than in the default step, which
+takes it to the Q of its QR factorization.
+"""
 
 from functools import partial
 

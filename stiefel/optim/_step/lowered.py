@@ -1,7 +1,10 @@
 """The Cayley step with products that round their inputs to TF32 or bfloat16.
 
 The bound on the residual rests on the last check alone, which splits its input so that the rounding
-does no harm. The momentum gets as much care, since its errors would add up over the steps.
+does no harm. The momentum gets as much care, since its errors would add up over the steps: a
+rounded product errs alike at each step while X barely moves, and a momentum of 0.99 gathers that a
+hundredfold. So no product rebuilds it. It is the direction's tangent part, for which X is split
+into its rounding and the rest, plus a term of first order in the step.
 """
 
 import torch
