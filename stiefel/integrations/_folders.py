@@ -37,7 +37,10 @@ def write_adapter(model: nn.Module, adapter: str | None, folder: Path) -> None:
 def saved_in(folder: Path, model: nn.Module, adapter_name: str | None = None) -> list[Any]:
     """The constraints in `folder`, and with no `adapter_name`, in the subfolders of adapters."""
     subfolders = [] if adapter_name else [folder / name for name in _adapters(model)]
-    files = [place / FILE for place in (folder, *subfolders) if (place / FILE).is_file()]
+    files = [place / FILE for place in subfolders if (place / FILE).is_file()]
+    # If each adapter has a subfolder's file, the folder's own belongs to one that wasn't loaded.
+    if not 0 < len(files) == len(subfolders) and (folder / FILE).is_file():
+        files.insert(0, folder / FILE)
     if files:
         return list(map(_read, files))
     config = _read(folder / "config.json") if (folder / "config.json").is_file() else {}

@@ -82,6 +82,15 @@ def test_a_factored_model_resumes_exactly_and_merges_into_a_plain_one(tmp_path):
     torch.testing.assert_close(loaded(TOKENS).logits, logits)
 
 
+@pytest.mark.filterwarnings("error:.*is not on")
+def test_an_adapter_from_a_subfolder_does_not_get_the_default_ones_constraints(tmp_path):
+    (model := lora(gpt())).add_adapter("b", lora_config(r=4))
+    stiefel.constrain(model, ["*.lora_A.default.*", "*.0.*.lora_A.b.*"])
+    keep_constraints(model).save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(gpt(), tmp_path / "b", "b")
+    assert len(stiefel.residuals(keep_constraints(loaded, tmp_path))) == 1
+
+
 def test_an_adapter_that_is_switched_to_under_the_old_optimizer_is_told_of(tmp_path):
     (model := lora(gpt())).add_adapter("second", lora_config(r=4))
     (run := trainer(stiefel.constrain(model, "*.lora_A.*"), tmp_path, max_steps=3)).train()
