@@ -64,7 +64,9 @@ def read(text: Text, notices: list[str]) -> scipy.sparse.coo_array:
             f"line {extra[0]} ({quoted(extra[1])}) follows the end of the matrix: "
             "keep one matrix in a file, or correct its header"
         )
-    if blanks := formats[-1].blanks:
+    if formats[-1].by_words:
+        notices.append(f"split its lines at blanks, since they don't keep to {formats[-1].text}")
+    elif blanks := formats[-1].blanks:
         notices.append(f"read {blanks:,} blank fields as 0, as Fortran does")
     parts = values, indices.astype(np.int32) - 1, pointers.astype(np.int32) - 1
     stored = scipy.sparse.csc_array(parts, shape=shape).tocoo()

@@ -75,8 +75,8 @@ def _weighted(
     has_opposite = arcs[opposite] == backward
     entries.refuse(
         has_opposite & ~np.isclose(sums[places], sums[opposite], rtol=1e-12, atol=0),
-        "this edge is listed twice, with another weight in the opposite direction, and the graph "
-        "is undirected: give both one weight, or keep one",
+        "this edge's weight, with any parallel arcs added, is not that in the opposite direction, "
+        "and the graph is undirected: give both one weight, or keep one",
     )
     once = ((i <= j) | ~has_opposite)[firsts]
     return undirected(i[firsts][once], j[firsts][once], sums[once], n, entries.refuse)

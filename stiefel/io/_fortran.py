@@ -41,10 +41,11 @@ class Format:
         first: those of the lines of one pass through the format.
         later: and of every further pass, which begins at the last group that no other encloses.
         blanks: how many blank fields have been read, as zeros.
+        by_words: whether the lines have not kept to the widths.
     """
 
     def __init__(self, text: str) -> None:
-        self.text, self.blanks = text, 0
+        self.text, self.blanks, self.by_words = text, 0, False
         items, restart = self._written_out()
         self.first, scale = _lines_of(items, 0)
         self.later = _lines_of(items[restart:], scale)[0]
@@ -83,6 +84,7 @@ class Format:
             by_word.extend(found)
             by_place.extend(placed or ())
             keeps_widths = keeps_widths and placed is not None
+        self.by_words = self.has_widths and not keeps_widths
         return np.array(by_place if keeps_widths else by_word)
 
     def _placed(self, line: str, fields: list[_Field], count: int) -> list[float] | None:

@@ -88,7 +88,8 @@ def read_graph(
     """The symmetric weighted adjacency of an edge list, or of a matrix or its one triangle.
 
     An edge list is Gset's, DIMACS's, or one without a size line, as SNAP's: a logged warning then
-    says how the vertices were numbered. The arguments are those of `read_matrix`.
+    says how the vertices were numbered. Directions are dropped, a loop is kept on the diagonal,
+    and DIMACS's parallel arcs add up. The arguments are those of `read_matrix`.
     """
     with opened(path) as data:
         stored = _read(data, path, variable, encoding, graph=True, **settings)

@@ -38,7 +38,7 @@ class IsometricConv2d(nn.Module):
 
     Attributes:
         lift: (groups, width, inputs), if the kernel first widens its input.
-        subspaces: (count, groups, width, width // 2): each M, which adds a row or a column of taps.
+        subspaces: (count, groups, width, width // 2): bases that each add a row or column of taps.
         mixing: (groups, outputs, patch), the matrix that gives the outputs.
     """
 
@@ -70,7 +70,7 @@ class IsometricConv2d(nn.Module):
             warn_the_user(
                 f"this IsometricConv2d works on a single channel a group, which it can only shift, "
                 f"so it trains {shape.patch[0]} × {shape.patch[1]} of its kernel's taps: use "
-                "fewer groups or more channels"
+                "that kernel_size, or fewer groups"
             )
 
         def factor(needed: bool, *size: int) -> nn.Parameter | None:

@@ -224,13 +224,15 @@ def _distances(figure: Figure, folder: Path) -> None:
 
 def _errors(figure: Figure, folder: Path) -> None:
     degrees = np.array([row[-1] for row in _table(folder / "errors.csv", 10**6)[1:]], float)
-    degrees = np.maximum(degrees, degrees.max() * 1e-6 or 1e-12)  # a bridge's error is rounding
+    floor = degrees.max() * 1e-6 or 1e-12  # a bridge's error is only rounding
+    degrees = np.maximum(degrees, floor)
     each, counts = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
     each.semilogy(np.arange(1, len(degrees) + 1), degrees, ".", markersize=3)
-    each.set(xlabel="edge", ylabel="error, in degrees")
+    each.set(xlabel="row of errors.csv", ylabel=f"error in degrees, or {floor:.0e} if larger")
+    figure.suptitle("How far each measurement is from the answer")
     each.grid(alpha=0.3)
     bins = np.geomspace(degrees.min() / 1.1, degrees.max() * 1.1, 60)
-    counts.hist(degrees, bins, orientation="horizontal")
+    counts.hist(degrees, bins, orientation="horizontal", log=True)
     counts.set_xlabel("edges")
 
 

@@ -144,6 +144,8 @@ class _Recorder:
             origin = Origin(place.x, place.step, place.state)
             last = descend(problem, method, origin, seed, self._watch)
             best = last
+            if last.status != Status.NON_FINITE:
+                place.x = last.iterate.x  # a solver that is cut short may go back to a lower point
             if place.best is not None:
                 earlier = End(Iterate(**place.best["iterate"]), *place.best["outcome"])
                 noise = torch.finfo(place.x[0].dtype).eps * abs(last.iterate.cost)

@@ -59,7 +59,7 @@ def _check(a: Tensor, x: Tensor) -> None:
     if not isinstance(a, Tensor) or not isinstance(x, Tensor):
         raise TypeError(
             f"mm takes torch tensors, not {type(a).__name__} and {type(x).__name__}: "
-            "stiefel.nn.SparseLinear accepts a SciPy matrix"
+            "stiefel.nn.SparseLinear accepts a SciPy matrix, and its .matrix() is a tensor"
         )
     if a.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
         raise ValueError(f"a has the layout {a.layout}: convert it with .to_sparse_csr()")

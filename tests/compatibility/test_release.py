@@ -176,3 +176,17 @@ def test_pickles_load_in_a_process_that_has_imported_nothing():
     code = f"import torch; print(*(type(torch.load(f, weights_only=False)) for f in {files}))"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert all(f"{name}'>" in loaded for name in ("dict", "Table", "StiefelSGD"))
+
+
+def test_stored_layers_of_factors_give_the_same_results():
+    saved = torch.load(FIXTURES / "composed-layers-v1.pt", weights_only=False)
+    fresh = torch.nn.Sequential(
+        stiefel.nn.IsometricConv2d(1, 8, 3, 2),
+        torch.nn.Flatten(),
+        stiefel.nn.Factored(torch.nn.Linear(8, 3)),
+        stiefel.constrain(torch.nn.Linear(3, 2), gain=2),
+    ).double()
+    fresh.load_state_dict(saved["state"])
+    for model in (saved["model"], fresh):
+        torch.testing.assert_close(model(saved["x"]), saved["y"], rtol=0, atol=1e-12)
+        assert max(stiefel.residuals(model).values()) < 1e-12

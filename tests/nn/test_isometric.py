@@ -164,3 +164,10 @@ def test_sizes_paddings_and_single_channels():
         assert 0.9 < singular_values(layer, (5, 5)).max() <= 1 + 1e-5
     with pytest.warns(UserWarning, match="single channel a group.*1 × 1 of its kernel"):
         IsometricConv2d(4, 4, 3, groups=4)
+
+
+def test_its_adjoint_inverts_it():
+    conv, x = IsometricConv2d(2, 8, 3, 2), torch.randn(3, 2, 4, 4)
+    nn.init.normal_(conv.bias)
+    zeros = torch.zeros_like(x)
+    torch.testing.assert_close(torch.func.vjp(conv, zeros)[1](conv(x) - conv(zeros))[0], x)

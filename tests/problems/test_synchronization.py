@@ -229,6 +229,12 @@ def test_the_robust_loss_ignores_outliers_and_claims_no_certificate():
     turns[::5] = special_ortho_group.rvs(3, len(turns[::5]), 1)
     plain, robust = (synchronization((edges, turns), robust=r).solve() for r in (False, True))
     assert abs(plain.x.numpy() - truth).max() > 0.05 and abs(robust.x.numpy() - truth).max() < 1e-6
+    problem = synchronization((edges, turns), robust=True)
+    early = problem.solve(max_iter=8)
+    assert early.fun == pytest.approx(min(early.history["fun"])) and early.fun < max(
+        early.history["fun"]
+    )
+    assert early.fun == pytest.approx(problem.penalty(early.x).item())
     assert robust.success and not robust.certified and robust.lower_bound is None
 
 

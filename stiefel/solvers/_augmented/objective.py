@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -204,9 +204,14 @@ class _Gradient:
 
 
 class AugmentedModel(Model):
-    """Gives each point the `Reading` of its evaluation."""
+    """Gives each point the `Reading` of its evaluation.
+
+    Attributes:
+        lowest: the least value that has been `shown`, and its point.
+    """
 
     objective: Augmented
+    lowest: tuple[Number, Point | None] = math.inf, None
 
     def evaluate(self, x: Parts, graph: bool = False) -> Point:
         point = super().evaluate(x, graph)
@@ -223,4 +228,6 @@ class AugmentedModel(Model):
         ):
             value = math.inf if piece.is_set else piece.term.value(c).item()
             fun += value if value < math.inf else smoothed
+        if fun < self.lowest[0]:
+            self.lowest = fun, replace(point, product=None)
         return fun

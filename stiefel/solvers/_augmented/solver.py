@@ -21,6 +21,7 @@ from .scales import set_scales
 
 Descend = Callable[[Model, Sequence[Method], Goal], Outcome]
 
+_CUT_SHORT = Status.MAX_ITER, Status.MAX_TIME, Status.CALLBACK
 _FIRMNESS = 1e2, 1e3, 1e4  # of the constraints, in the descents from a point that meets them
 _UNMET = (
     "the constraints are not met: the largest violation is {:.1e}, and a search from "
@@ -107,6 +108,9 @@ class TermSolver:
         # Outside the constraints, the objective may also fall faster than their penalty rises.
         self.was_caught = end.status in (Status.STALLED, Status.NON_FINITE) and rounds.was_caught
         self.scale = model.steepness * model.size
+        # The first rounds may climb far above a good start. With sets, a low point may be outside.
+        if end.status in _CUT_SHORT and not any(piece.is_set for piece in self.objective.pieces):
+            end = end._replace(point=model.lowest[1] or end.point)
         return self._finish(model, end, rounds) if end.point.finite else end
 
     def _is_poised(self, x: Parts) -> bool:
