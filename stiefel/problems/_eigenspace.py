@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from .._numerics.factoring import factor
+from .._numerics.factoring import Solve, factor
 from ..manifolds import GeneralizedStiefel, Manifold, Stiefel
 from ._inputs import (
     Array,
@@ -146,17 +146,28 @@ class _Pencil:
 
         Its eigenvalues λⱼ − θᵢ are taken for (λⱼ − σ)(top − θᵢ), up to a constant. The first factor
         copes with a crowded end of the spectrum, and the second with θᵢ of very unlike sizes.
+        Where θᵢ is close to the first unwanted eigenvalue, the spectrum's `peak` adds to that.
         """
-        shift, solve = self.spectrum.inverse
-        basis, r = as_array(x), as_array(v)
-        image = self.mass(basis)
-        theta, q = np.linalg.eigh(basis.conj().T @ (self.a @ basis))
-        reach = self.spectrum.top - shift
-        weights = reach / np.maximum(self.spectrum.top - theta, self.least_depth)
-        inside = basis.conj().T @ r
-        w = solve(r - image @ inside) @ ((q * weights) @ q.conj().T)
-        w -= basis @ (image.conj().T @ w - inside / reach)
-        return torch.from_numpy(w).to(v)
+        spectrum, (shift, solve) = self.spectrum, self.spectrum.inverse
+
+        def times(function: Solve, t: Tensor) -> Tensor:
+            return torch.from_numpy(function(t.numpy()))
+
+        # The dense products are torch's, since NumPy's threads would fight with its own.
+        basis, r = (torch.from_numpy(as_array(t)) for t in (x, v))
+        image = times(self.mass, basis)
+        theta, q = torch.linalg.eigh(basis.mH @ times(self.a.dot, basis))
+        inside, reach = basis.mH @ r, spectrum.top - shift
+        outside = (r - image @ inside) @ q
+        w = times(solve, outside)
+        if self.rank < len(basis) and spectrum.peak and spectrum.values is not None:
+            (width, peak), unwanted = spectrum.peak, spectrum.values[self.rank]
+            distances = (unwanted - theta).clamp_min(width)
+            if (near := distances < (unwanted - shift) / 10).any():
+                shares = width**2 / (unwanted - shift) / distances[near]
+                w[:, near] += times(peak, outside[:, near]) * shares
+        w = w * (reach / (spectrum.top - theta).clamp_min(self.least_depth)) @ q.mH
+        return (w - basis @ (image.mH @ w - inside / reach)).to(v)
 
     def check(self, x: Tensor) -> str | None:
         assert self.known is not None

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh, splu
 
 from .._numerics.factoring import Solve, cost_of, factor, is_worth_factoring
 from . import _setup
@@ -115,6 +115,33 @@ class Spectrum:
         diagonal = abs(self._shifted(shift).diagonal())[:, None]
         return shift, lambda v: v / diagonal
 
+    @cached_property
+    def peak(self) -> tuple[float, Solve] | None:
+        """If the gap below the last value μ is narrow: a width c, and a map that is large near μ.
+
+        It scales an eigenvector by (λ − σ)/((λ − μ)² + c²), for the σ of `inverse`. That c is the
+        geometric mean of the gap and of μ − σ. It does no good where μ is near the far end.
+        """
+        if self.values is None or self._count < 2 or isinstance(self._a, np.ndarray):
+            return None
+        before, last = self.values[self._count - 2 : self._count]
+        gap, reach = last - before, last - self.inverse[0]
+        if not 1e-9 * reach < gap < reach / 200 or self.top - last < reach / 5:
+            return None
+        width, pattern = (gap * reach) ** 0.5, self._shifted(self.radius)
+        seconds = 4 * cost_of(pattern).flops / _FACTOR_FLOPS
+        if seconds >= self._setup.deadline.halved().left() or not is_worth_factoring(pattern):
+            return None
+        lu = splu(scipy.sparse.csc_array(self._shifted(last + 1j * width)), "MMD_AT_PLUS_A", 0.01)
+
+        def solve(v: np.ndarray) -> np.ndarray:
+            above = lu.solve(v + 0j)
+            below = lu.solve(v, "H") if np.iscomplexobj(v) else above.conj()
+            found = (above + below) / 2 + (above - below) * (reach / (2j * width))
+            return found if np.iscomplexobj(v) else found.real
+
+        return width, solve
+
     def _guesses(self) -> list[float]:
         """Shifts that may lie below the spectrum, closest first."""
         shifts = [self.bottom - self.radius * 10.0**k for k in range(-4, 1)]
@@ -136,7 +163,7 @@ class Spectrum:
                     return shift, solve
         return 0.0, None
 
-    def _shifted(self, shift: float) -> Array:
+    def _shifted(self, shift: complex) -> Array:
         b = scipy.sparse.eye_array(self._a.shape[0], format="csr") if self._b is None else self._b
         return self._a - shift * b
 

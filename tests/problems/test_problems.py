@@ -267,3 +267,15 @@ def test_unbalanced_procrustes_accepts_an_exact_start():
     result = problem.solve()
     assert (result.success, result.nit) == (True, 0)
     assert_allclose(result.x, planted, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["real", "complex", "mass"])
+def test_a_narrow_gap_far_from_the_end_of_a_spectrum_takes_few_products(kind):
+    values = np.concatenate([np.linspace(0, 1, 300), np.geomspace(1.001, 2, 6)])
+    ties = np.full(305, 1e-4j if kind == "complex" else 1e-4)
+    a = scipy.sparse.diags_array([ties.conj(), values, ties], offsets=[-1, 0, 1])
+    mass = 2 * scipy.sparse.eye_array(306) if kind == "mass" else None
+    result = problems.eigenspace(a, 6, mass=mass).solve()
+    expected = np.linalg.eigvalsh(a.toarray())[-6:].sum() / (1 if mass is None else 2)
+    assert result.success and result.fun == pytest.approx(expected, rel=1e-10)
+    assert result.nfev + result.nhev < 150
