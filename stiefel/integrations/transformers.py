@@ -148,11 +148,11 @@ class StiefelCallback(transformers.TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **found: Any) -> None:
         # No hook comes just before a checkpoint, and another callback may have changed a mask.
-        fitted = {
-            n: e for n, e in entries_of(get_constraints(found["model"])).items() if "fitted" in e
-        }
         path = Path(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json")
-        if fitted and args.should_save and path.is_file():
+        if not (args.should_save and path.is_file()):
+            return
+        entries = entries_of(get_constraints(found["model"]))
+        if fitted := {name: entry for name, entry in entries.items() if "fitted" in entry}:
             state.stateful_callbacks[_FITTED] = json.dumps(spec_of(fitted))
             state.save_to_json(path)
 

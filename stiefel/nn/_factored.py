@@ -1,6 +1,5 @@
 """A linear layer that is stored as its singular value decomposition."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, get_args
 
@@ -16,6 +15,7 @@ from ..constraints._layout import is_sharded
 from ..constraints._record import require_module
 from ..optim._handover import hand_over, holding
 from . import _wrapping
+from ._rotated import Rotated
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Spectrum = Literal["free", "fixed"]
@@ -158,10 +158,10 @@ def factor(
     names = matching(pattern, layers, f"{type(model).__name__} has no linear layer", model)
     _wrapping.refuse_under_ddp(model, "new factors")
     for name in names:
-        if hasattr(modules[name.rpartition(".")[0]], "input_rotation"):
+        if isinstance(modules[name.rpartition(".")[0]], Rotated):
             raise ValueError(f"{name} is rotated: call stiefel.nn.merge first")
         _require_factorable(layers[name], name, rank, spectrum)
-    uses = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    uses = _wrapping.count_uses(model)
     if tied := [name for name in names if uses[layers[name].weight] > 1]:  # type: ignore[index]
         warn_the_user(
             f"the weight of {tied[0]} is tied to another, and factoring unties it: leave it out "

@@ -167,14 +167,14 @@ class IsometricConv2d(nn.Module):
 
     def _plain(self) -> nn.Module:
         """A convolution that does the same, behind a layer that pads if `nn.Conv2d` can't."""
-        shape, circular = self._shape, self.padding_mode == "circular"
+        shape = self._shape
         padding: Any = shape.even_padding or ("same" if shape.stride == (1, 1) else 0)
         sizes = self.in_channels, self.out_channels, shape.kernel, shape.stride, padding
         conv = nn.Conv2d(*sizes, shape.dilation, self.groups, False, self.padding_mode, "meta")
         trains = any(factor.requires_grad for factor in self._factors().values())
         conv.weight, conv.bias = nn.Parameter(self.weight.clone(), trains), self.bias
         if padding == 0:
-            pad = nn.CircularPad2d if circular else nn.ZeroPad2d
+            pad = nn.CircularPad2d if shape.circular else nn.ZeroPad2d
             return nn.Sequential(pad(shape.margins), conv)
         return conv
 

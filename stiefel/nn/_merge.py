@@ -1,7 +1,5 @@
 """Turning this package's layers back into plain ones."""
 
-from collections import Counter
-
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +11,7 @@ from ..constraints._residuals import residual_limit, residual_of
 from ._factored import Factored
 from ._isometric import IsometricConv2d
 from ._rotated import Rotated
-from ._wrapping import replace_layers
+from ._wrapping import count_uses, replace_layers
 
 
 @torch.no_grad()
@@ -44,7 +42,7 @@ def merge(model: nn.Module) -> nn.Module:
 
 def _merge_rotations(model: nn.Module, found: dict[Rotated, str]) -> None:
     """Give each wrapped layer the weight R₂WR₁."""
-    uses = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    uses = count_uses(model)
     # Of the layers that share a weight, only the first to freeze it saw whether it trained.
     trained = {rotated.layer.weight for rotated in found if rotated._trained}
     for rotated, name in found.items():

@@ -1,5 +1,6 @@
 """What the layers that stand in for a plain one have in common."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -40,6 +41,11 @@ def require_free(layer: nn.Module, name: str, reason: str) -> None:
 def require_finite(weight: Any, name: str) -> None:
     if has_values(weight) and not weight.isfinite().all():
         raise ValueError(f"{name} has NaN or infinite entries: initialise or load it first")
+
+
+def count_uses(model: nn.Module) -> Counter[nn.Parameter]:
+    """How many modules hold each parameter. A tied one has several."""
+    return Counter(p for module in model.modules() for p in module.parameters(recurse=False))
 
 
 def replace_layers(

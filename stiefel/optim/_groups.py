@@ -66,9 +66,14 @@ class _Portable(list[Constraint]):
 def added(group: Group, key: str) -> Any:
     """An `ADDED` setting, checked at each use: users edit groups, and put plain dicts in place."""
     value = group.get(key, ADDED[key])
-    if key in _CHOICES and value not in _CHOICES[key]:
-        raise ValueError(f"unknown {key} {value!r}: choose from {_CHOICES[key]}")
+    if key in _CHOICES:
+        require_choice(key, value)
     return value
+
+
+def require_choice(key: str, value: Any) -> None:
+    if value not in _CHOICES[key]:
+        raise ValueError(f"unknown {key} {value!r}: choose from {_CHOICES[key]}")
 
 
 def without_idle(settings: Group) -> Group:

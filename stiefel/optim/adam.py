@@ -26,8 +26,8 @@ def _adam(group: Group, batch: Batch) -> Plan:
     if isinstance(lr, Tensor) and isinstance(step, Tensor) and lr.dtype != step.dtype:
         lr = lr.to(step.dtype)
     divisor = _bias(float(beta1), step)
-    if not linear and added(group, "scale") != "entry":
-        divisor = divisor * batch.geometry.entries(batch.matrices, added(group, "scale")) ** 0.5
+    if not linear and (scale := added(group, "scale")) != "entry":
+        divisor = divisor * batch.geometry.entries(batch.matrices, scale) ** 0.5
     decoupled = linear and group["decoupled_weight_decay"] and decay
     return Plan(
         torch.div(lr, divisor) if isinstance(divisor, Tensor) else lr / divisor,  # in one call

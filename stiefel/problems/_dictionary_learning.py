@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._numerics.arrays import as_array
 from ..manifolds import Stiefel
 from ..penalties import L1
 from ._inputs import (
     Device,
     Source,
-    as_array,
     as_tensor,
     label,
     reads_files,

@@ -10,13 +10,13 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._numerics.arrays import as_array
 from .._numerics.factoring import Solve, factor
 from ..manifolds import GeneralizedStiefel, Manifold, Stiefel
 from ._inputs import (
     Array,
     Device,
     Source,
-    as_array,
     entries_of,
     hermitian,
     label,

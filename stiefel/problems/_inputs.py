@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import io, sparse
+from .._numerics.arrays import as_matrix
 from ..io._read import is_text_table, read_for_problem
 from ..io._tables.grid import Dialect
 from ..manifolds import Manifold
@@ -66,14 +67,9 @@ def matrix_from(source: Source, name: str, file: dict[str, Any]) -> Array:
             raise TypeError(f"unknown setting {key!r}")
         if value != _FILE_OPTIONS[key].default:
             raise ValueError(f"{key} is a setting for reading a file, and {name} names none")
-    if isinstance(source, Tensor) and source.layout != torch.strided:
-        entries = source.to_sparse_coo().coalesce()
-        indices = entries.indices().numpy(force=True)
-        source = scipy.sparse.coo_array((as_array(entries.values()), indices), source.shape)
-    if scipy.sparse.issparse(source):
-        matrix = scipy.sparse.csr_array(source)
-    else:
-        matrix = as_array(source) if isinstance(source, Tensor) else np.asarray(source)
+    if isinstance(source, Tensor):
+        source = as_matrix(source)
+    matrix = scipy.sparse.csr_array(source) if scipy.sparse.issparse(source) else np.asarray(source)
     if matrix.ndim != 2 or 0 in matrix.shape:
         raise ValueError(f"{name} has shape {matrix.shape}: it must have rows and columns")
     matrix = matrix.astype(np.complex128 if np.iscomplexobj(matrix) else np.float64, copy=False)
@@ -183,11 +179,6 @@ def dense(matrix: Array, name: str) -> np.ndarray:
 
 def entries_of(matrix: Array) -> np.ndarray:
     return matrix if isinstance(matrix, np.ndarray) else matrix.data
-
-
-def as_array(x: Tensor) -> np.ndarray:
-    """`x` on the CPU in double precision."""
-    return x.numpy(force=True).astype(np.complex128 if x.is_complex() else np.float64, copy=False)
 
 
 def as_tensor(matrix: Array, dtype: torch.dtype, device: Device) -> Tensor:

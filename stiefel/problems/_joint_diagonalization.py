@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._numerics.arrays import as_array
 from ..manifolds import Stiefel
 from ._inputs import (
     Device,
     Source,
-    as_array,
     as_tensor,
     reads_files,
     require_between,

@@ -8,13 +8,13 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._numerics.arrays import as_array
 from .._numerics.factoring import is_worth_factoring
 from ..manifolds import Sphere
 from ._certificate import certify
 from ._inputs import (
     Device,
     Source,
-    as_array,
     graph_from,
     product_with,
     reads_files,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._numerics.arrays import as_array
 from ..manifolds import Stiefel
 from ..penalties import L1
 from ..solvers import minimize
@@ -16,7 +17,6 @@ from ._eigenspace import eigenspace
 from ._inputs import (
     Device,
     Source,
-    as_array,
     as_tensor,
     hermitian,
     label,

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..manifolds import Manifold, Stiefel
 from ..penalties import Term, _Norm, _Sum
 from ..solvers import Result, Status, minimize
+from ..solvers._driver import UNPRECONDITIONED
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +146,7 @@ class Problem:
         method = options.get("method")
         if method not in (None, "proximal") and not self._has_kinks:
             own["penalty"] = None
-        if method not in ("bb", "proximal", "subgradient") and own["penalty"] is None:
+        if method not in UNPRECONDITIONED and own["penalty"] is None:
             own["precondition"] = self.precondition
         cost = None if self.objective is None else self._cost
         if method == "subgradient":

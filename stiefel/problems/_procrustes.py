@@ -10,11 +10,11 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
+from .._numerics.arrays import as_array
 from ..manifolds import Stiefel
 from ._inputs import (
     Device,
     Source,
-    as_array,
     as_tensor,
     dense,
     matrix_from,

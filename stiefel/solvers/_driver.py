@@ -48,6 +48,7 @@ _METHODS = {
         Method("subgradient", subgradient, (), 50_000, 50_000),
     )
 }
+UNPRECONDITIONED = tuple(m.name for m in _METHODS.values() if "precondition" not in m.takes)
 # What each of these can't be combined with.
 _CONFLICTS = {
     "batch_dims": ("penalty", "precondition", "constraints", "callback", "progress"),

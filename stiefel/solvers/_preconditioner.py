@@ -10,6 +10,7 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
+from .._numerics.arrays import as_matrix
 from .._numerics.factoring import Solve, cost_of, factor
 from ._unknowns import Function, Unknowns
 
@@ -75,12 +76,8 @@ def _by_columns(operator: LinearOperator) -> Solve:
 
 def _as_array(matrix: Any) -> Any:
     """A NumPy array or a CSR array, in double precision."""
-    if isinstance(matrix, Tensor) and matrix.layout != torch.strided:
-        entries = matrix.detach().to_sparse_coo().coalesce()
-        values, indices = entries.values().numpy(force=True), entries.indices().numpy(force=True)
-        matrix = scipy.sparse.coo_array((values, indices), matrix.shape)
-    elif isinstance(matrix, Tensor):
-        matrix = matrix.numpy(force=True)
+    if isinstance(matrix, Tensor):
+        matrix = as_matrix(matrix)
     if not (isinstance(matrix, np.ndarray) or scipy.sparse.issparse(matrix)) or matrix.ndim != 2:
         raise TypeError(
             "precondition must be a function of (x, v), a matrix or a LinearOperator, not "

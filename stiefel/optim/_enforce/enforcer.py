@@ -20,7 +20,7 @@ from ..._base.names import plain_name
 from ..._base.precision import full_precision
 from ...constraints._holders import note_mended
 from ...constraints._record import constrained, require_module
-from .._groups import Group, Precision, added, kept_by
+from .._groups import Group, Precision, kept_by, require_choice
 from .._step.signals import Uninterrupted
 from ..base import _ManifoldOptimizer
 from . import foreign
@@ -47,7 +47,7 @@ def enforce(
     """
     require_module(module, "enforce")
     if matmul_precision is not None:
-        added({"matmul_precision": matmul_precision}, "matmul_precision")  # which checks it
+        require_choice("matmul_precision", matmul_precision)
     inner = foreign.unwrapped(optimizer)
     if isinstance(inner, _ManifoldOptimizer):
         _require_agreement(inner, module)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._numerics.arrays import as_array
 from ...manifolds import SpecialOrthogonal, Stiefel
 from ...solvers import Result, State, Status, minimize
-from .._inputs import as_array
+from ...solvers._driver import UNPRECONDITIONED
 from .._problem import precision
 from .graph import Graph
 
@@ -21,7 +22,7 @@ _ITERATIONS_A_RANK = 1000
 def descend(graph: Graph, x: Tensor, **options: Any) -> Result:
     """`minimize` at the rank of `x`. It looks for no saddles, since the certificate does."""
     own: dict[str, Any] = {"jac": True, "escape_saddles": False, "gtol": tolerance(graph, x)}
-    if options.get("method") not in ("bb", "proximal", "subgradient"):
+    if options.get("method") not in UNPRECONDITIONED:
         own["precondition"] = graph.precondition
     # No step changes a determinant's sign, so only new starts need the dearer manifold.
     manifold = SpecialOrthogonal() if options.get("restarts") else Stiefel(metric="euclidean")

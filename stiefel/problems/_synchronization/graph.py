@@ -9,9 +9,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from ..._numerics.arrays import as_array
 from ..._numerics.factoring import Solve, factor, is_worth_factoring, pieces
 from ...manifolds import SpecialOrthogonal
-from .._inputs import as_array
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._numerics.arrays import as_array
 from ...io import PoseGraph, read_pose_graph
 from ...manifolds import SpecialOrthogonal
-from .._inputs import as_array, require_between, require_size
+from .._inputs import require_between, require_size
 from .graph import Graph, nearest_rotations
 
 

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._numerics.arrays import as_array
 from ...manifolds import SpecialOrthogonal
 from ...penalties import L21
 from ...solvers import Result, Status
-from .._inputs import Device, as_array
+from ...solvers._driver import UNPRECONDITIONED
+from .._inputs import Device
 from .._problem import Answer, Problem
 from . import course, staircase, start
 from .graph import Graph, nearest_rotations
@@ -174,7 +176,7 @@ class _Synchronization(Problem):
     def _minimize(self, x: tuple[Tensor, ...], **options: Any) -> Result:
         solved, graph = self.solved, self.solved.graph
         if solved.robust:
-            if options.get("method") not in ("bb", "proximal", "subgradient"):
+            if options.get("method") not in UNPRECONDITIONED:
                 options = {"precondition": self.precondition, **options}
             return super()._minimize(x, **options)
         first = course.descend(graph, x[0], **{"gtol": self.gtol, **options})
