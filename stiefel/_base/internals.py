@@ -194,6 +194,12 @@ def watch_all_optimizers(hook: Callable[..., Any]) -> None:
         register_optimizer_step_pre_hook(hook)
 
 
+def watch_end_of_step(optimizer: Any, hook: Callable[..., Any]) -> None:
+    """Call `hook` after each of the optimizer's steps, before the hooks that it has already."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+
+
 _HOOKS_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 

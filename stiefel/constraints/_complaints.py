@@ -1,12 +1,17 @@
 """The guard's words for each fault, with the way out."""
 
+from typing import NamedTuple
+
 from torch.optim import Optimizer
 
 from .._base.warn import warn_the_user
+from ._marks import Mark
+from ._places import Places
 
 _ENFORCE = (
     "call stiefel.enforce(optimizer, model) before training, or stiefel.project_(model) after "
-    "each step. With a Trainer, add the StiefelCallback of stiefel.integrations"
+    "each step. With a Trainer, add the StiefelCallback of stiefel.integrations. If another "
+    "optimizer keeps the weight, leave it out of this one"
 )
 _ALSO_ENFORCE = (
     "call stiefel.enforce(optimizer, model) with the model that holds it, not a scripted copy. If "
@@ -16,20 +21,27 @@ _FROM_MODULE = (
     "give the optimizer the model itself and no scripted copy, or its groups and module=model"
 )
 
-_OFF = "{names} is not on {manifold} (residual {residual:.1e}), since {optimizer} trains it "
+_OFF = "{names} {is_off} {manifold} (residual {residual:.1e}), since "
+_FREE = _OFF + "{optimizer} trains it without its constraint"
 _MESSAGES = {
-    "moved": _OFF + "without its constraint: {remedy}",
-    "orphaned": _OFF + "without its constraint, which was on a module that has been replaced, as "
-    "torch.fx and resizing do: call stiefel.constrain on the new model, and {remedy}. To train it "
-    "free, call stiefel.unconstrain before replacing the module",
-    "unrestored": _OFF + "free, though it seems to have been saved constrained: call "
-    "keep_constraints(model, folder, adapter_name) with its adapter's folder",
+    "moved": _FREE + ": {remedy}",
+    "copied": _FREE + ": give the optimizer the weight itself and not a copy, and {remedy}",
+    "orphaned": _FREE + ", which was on a module that has been replaced, as torch.fx and resizing "
+    "do: call stiefel.constrain on the new model, and {remedy}. To train it free, call "
+    "stiefel.unconstrain before replacing the module",
+    "unrestored": _OFF + "{optimizer} trains it free, though it seems to have been saved "
+    "constrained: call keep_constraints(model, folder, adapter_name) with its adapter's folder",
+    "updated": _OFF + "it is updated by hand, without its constraint: call stiefel.project_(model) "
+    "after each update, or train it with one of stiefel's optimizers",
+    "pickled": "{names} is being saved free, since its constraint was on a module that has been "
+    "replaced: call stiefel.constrain on the new model. To leave it free, call "
+    "stiefel.unconstrain before replacing the module",
     "frozen": "{names} is frozen and not on {manifold} (residual {residual:.1e}), as loading, "
     "initialising or merging an adapter can leave it: call stiefel.project_(model), or "
     "stiefel.unconstrain to leave it free",
     "missed": "{names} is not being trained, since neither this {optimizer} nor any other "
-    "optimizer holds it: build the optimizer afterwards, call add_param_group, or if it "
-    "should not train, freeze it with requires_grad_(False)",
+    "optimizer has stepped it: build the optimizer afterwards, call add_param_group, or step the "
+    "optimizer that has it. If it should not train now, freeze it with requires_grad_(False)",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as resizing, assign=True, to_empty and fully_shard do: build the optimizer afterwards",
     "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "
@@ -41,26 +53,39 @@ _MESSAGES = {
 }
 
 
-def complain(
-    fault: str,
-    names: list[str],
-    optimizer: Optimizer,
-    manifold: str,
-    residual: float | None,
-    is_held: bool,
+class Culprit(NamedTuple):
+    """What a message says of an optimizer: its name, and how to make it keep a constraint."""
+
+    optimizer: str = ""
+    remedy: str = ""
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "Culprit":
+        remedy = _ALSO_ENFORCE if hasattr(optimizer, "_stiefel_enforcer") else _ENFORCE
+        is_ours = hasattr(optimizer, "_guarded")
+        return cls(type(optimizer).__name__, _FROM_MODULE if is_ours else remedy)
+
+
+_NO_OPTIMIZER = Culprit()
+
+
+def tell(
+    fault: str, marks: list[Mark], by: Culprit = _NO_OPTIMIZER, places: Places | None = None
 ) -> None:
-    """Warn of the weights `names`. The last three arguments describe the first of them."""
-    remedy = _ALSO_ENFORCE if hasattr(optimizer, "_stiefel_enforcer") else _ENFORCE
-    if hasattr(optimizer, "_guarded"):  # one of ours
-        remedy = _FROM_MODULE
-    if not is_held:
-        remedy = "give the optimizer the weight itself and not a copy, and " + remedy
+    """Warn once of these weights, if there are any. The figures are those of the first."""
+    if not marks:
+        return
+    places, first = places or Places(), marks[0]
+    names = [places.name(mark.successor or mark) for mark in marks]
+    for mark in marks:
+        mark.told = fault != "pickled"  # the weight that stays behind may yet be trained
+        mark.forget_step()
     others = f" (like {len(names) - 1} more, such as {names[-1]})" if len(names) > 1 else ""
     message = _MESSAGES[fault].format(
         names=names[0] + others,
-        manifold=manifold,
-        residual=residual,
-        optimizer=type(optimizer).__name__,
-        remedy=remedy,
+        is_off="is not on" if first.is_off else "is leaving",
+        manifold=first.constraint.geometry.name,
+        residual=first.residual,
+        **by._asdict(),
     )
     warn_the_user(message)

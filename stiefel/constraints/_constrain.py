@@ -14,6 +14,7 @@ from .._base.warn import warn_the_user
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
 from ._layout import Constraint, local, stored_parameters
+from ._marks import note_projected
 from ._record import constrained, note_fitted, require_module, write_record
 from ._residuals import residual_limit, residual_of
 
@@ -175,6 +176,7 @@ def impose(
         for param, constraint, value in values:
             constraint.store(param, value)
     write_record(module, records)
+    note_projected(records)
     return bool(far)
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from .._base.names import plain_name
 from .._base.warn import warn_the_user
-from ..constraints._holders import mark_free
+from ..constraints._heirs import mark_free
 from ..constraints._json import entries_of, get_constraints, set_constraints, spec_of
 from ..constraints._layout import stored_parameters
 from ..constraints._record import constrained

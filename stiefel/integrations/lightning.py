@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from .._base.names import plain_name
-from ..constraints import _holders, residuals
+from ..constraints import _marks, residuals
 from ..constraints._clipping import keep_tangent_grads_
 from ..constraints._constrain import PROJECTED, impose, located
 from ..constraints._json import entries_of, get_constraints, set_constraints, warn_of_dropped
@@ -129,7 +129,7 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
             if optimizer in self._enforced:
                 continue
             params = params_of(optimizer.param_groups)
-            now = [_holders.count(), *map(id, params)]
+            now = [_marks.changes(), *map(id, params)]
             if self._without.get(optimizer) == now:  # it had none, and nothing has changed
                 continue
             self._without[optimizer] = now

@@ -16,6 +16,7 @@ from torch import Tensor
 from .._base.internals import DispatchMode, mark_static
 from .._base.precision import full_precision, is_lowered, no_inference
 from ..constraints._layout import is_sharded
+from ..constraints._marks import note_replayed
 from ..manifolds.sphere import SphereGeometry
 from ..manifolds.stiefel import StiefelGeometry
 from ._groups import Group, Settings, params_of
@@ -93,6 +94,7 @@ def _is_ready(key: int, stepping: tuple[bool, ...]) -> bool:
         if not all(map(_is_traceable, batches)):
             return False
         require_separate(batches)
+        note_replayed(params)
         for batch in batches:
             batch.keep_state(optimizer.state)
             for t in (*batch.tallies, *(t for state in batch.states for t in state.values())):

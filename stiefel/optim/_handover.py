@@ -1,5 +1,6 @@
 """Lets optimizers go on when a parameter is given other entries, or another constraint."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.names import plain_name
-from ..constraints._holders import all_optimizers
 from ..constraints._json import build, entries_of
 from ..constraints._layout import Constraint
 from ..constraints._record import constrained, is_fitted, note_fitted, write_record
@@ -19,10 +19,16 @@ from .base import _ManifoldOptimizer
 
 def holding(params: list[Tensor], given: Optimizer | None = None) -> list[Optimizer]:
     """The optimizers that have any of `params`: the `given` one, or else all in the process."""
-    optimizers = all_optimizers() if given is None else [unwrapped(given)]
+    optimizers = _all_optimizers() if given is None else [unwrapped(given)]
     if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise TypeError(f"optimizer must be a torch optimizer, not a {type(given).__name__}")
     return [o for o in optimizers if not set(params).isdisjoint(params_of(o.param_groups))]
+
+
+def _all_optimizers() -> list[Optimizer]:
+    """Those in the process that have groups of their own. This searches all of Python's objects."""
+    found = (o for o in gc.get_objects() if issubclass(type(o), Optimizer))
+    return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]
 
 
 def hand_over(

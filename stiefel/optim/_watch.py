@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from .._base.internals import own_parameters
-from ..constraints import _holders
 from ..constraints._groups import Members
 from ..constraints._layout import Constraint, is_sharded, shards_by_copy
+from ..constraints._marks import note_change
 from ..constraints._record import FREE, edit_count, parameters_of
 from ._groups import Group, params_of
 
@@ -62,7 +62,7 @@ class ModuleWatch:
                 continue
             if key not in parameters:
                 # Pruning and parametrizations move it to another key. A free one still trains.
-                _holders.note_change()
+                note_change()
             elif id(param) not in held:
                 raise RuntimeError(
                     f"{name} was replaced after the optimizer was built, as assign=True, to_empty "

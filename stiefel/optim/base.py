@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from .._base.internals import hooked_on_demand, never_compiled
 from .._base.precision import no_inference
-from ..constraints import _holders
 from ..constraints._groups import Members, revived
-from ..constraints._guard import guard_step, is_idle, note_built
+from ..constraints._guard import after_step, before_step
 from ..constraints._layout import Constraint
+from ..constraints._marks import news, note_mended
 from ..manifolds import Manifold
 from . import _compiling, _gradients, _saving
 from ._groups import (
@@ -43,8 +43,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
     _default_manifold: ClassVar[Manifold | None] = None
     _module: nn.Module | None = None  # holds the constraints of groups that name no manifold
     _registered = False  # with the compiler, which a capturable group brings about
-    _guarded: int | None = None  # the count of records at which the guard last found nothing to do
-    _was_idle = False  # at that time
+    _guarded: int | None = None  # the count of news at which the guard last found nothing to do
     profile_hook_step = staticmethod(hooked_on_demand)
 
     def __init__(
@@ -89,7 +88,6 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
 
     def _start_afresh(self) -> None:
         """Set up what is no part of the saved state."""
-        note_built(self)
         self._stepper = Stepper(self._plan)
         self._watches: list[ModuleWatch] = []
         self._losses = _gradients.Losses()
@@ -137,7 +135,7 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             _compiling.register(self)
         if isinstance(members, Members):
             self._watches.append(ModuleWatch(members))
-            _holders.note_mended(members)
+            note_mended(members)
         with torch.no_grad():
             for param in group["params"]:
                 if param.is_sparse and not param.is_coalesced():
@@ -207,13 +205,15 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             found = _gradients.given(grads, params)
         else:
             found = [p.grad for p in params]
-        idle = is_idle(self, found)
-        if self._guarded != (count := _holders.count()) or idle != self._was_idle:
-            modules = (watch.module for watch in self._watches)
-            has_suspects = guard_step(self, idle, kept_by(self.param_groups), modules)
-            self._guarded, self._was_idle = None if has_suspects else count, idle
+        if self._guarded != (count := news()):
+            watches = () if loss is None and grads is None else self._watches
+            modules = (watch.module for watch in watches)
+            is_waiting = before_step(self, kept_by(self.param_groups), modules)
+            self._guarded = None if is_waiting else count
 
         self._stepper.step(self.param_groups, found, self.state)
+        if self._guarded is None:
+            after_step(self)
         self._loaded_supports = {}
         if loss is not None:
             self._losses.stepped()

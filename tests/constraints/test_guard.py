@@ -13,29 +13,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import stiefel
-from stiefel.constraints import _guard
+from stiefel.constraints import _looks, _marks
+from tests.constraints.guarded import OPTIMIZERS, network, told, train
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-OPTIMIZERS = [stiefel.StiefelAdamW, lambda m: stiefel.enforce(torch.optim.Adam(m.parameters()), m)]
-
-
-def network():
-    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
-    return stiefel.constrain(model, "0.weight")
-
-
-def train(model, *optimizers, steps=2, after=lambda: None):
-    for _ in range(steps):
-        model.zero_grad()
-        (model(torch.randn(8, 4)) - 1).square().mean().backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        after()
-
-
-def told(match):
-    return pytest.warns(UserWarning, match=match)
 
 
 def test_it_warns_once_at_the_users_line():
@@ -43,7 +24,7 @@ def test_it_warns_once_at_the_users_line():
     with told(r"0\.weight is not on Stiefel .* SGD .* stiefel.enforce") as caught:
         train(model, torch.optim.SGD(model.parameters(), 0.1), steps=20)
         train(model, torch.optim.Adam(model.parameters()))
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught] == [train.__code__.co_filename]
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
@@ -170,9 +151,7 @@ def test_a_layer_that_comes_after_the_optimizer(make):
     with told(r"3\.weight is not being trained, since neither"):
         train(model, optimizer)
     model.append(stiefel.nn.OrthogonalLinear(2, 2))
-    waiting = stiefel.StiefelSGD(model[4], 0.1)  # which has yet to take a step
-    train(model, optimizer, steps=3)
-    train(model, waiting)
+    train(model, optimizer, stiefel.StiefelSGD(model[4], 0.1), steps=3)
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
@@ -244,7 +223,7 @@ def test_a_weight_that_was_left_out_while_it_was_frozen(ours):
 @pytest.mark.parametrize("make", OPTIMIZERS)
 def test_a_teacher_that_gets_gradients_and_a_round_trip_in_half_precision_are_no_faults(make):
     model = network()
-    optimizer, teacher = make(model), copy.deepcopy(model)
+    optimizer, teacher = make(model), copy.deepcopy(model).eval()
     with warnings.catch_warnings(action="error"):
         for _ in range(10):
             teacher(torch.ones(4)).sum().backward()
@@ -302,6 +281,23 @@ def test_a_copy_of_a_model_whose_layer_was_replaced(make):
         train(twin, make(twin))
     train(other_head, make(other_head), steps=4)
     assert b"stiefel." not in pickle.dumps(twin[2])
+
+
+def test_pickling_a_model_whose_layer_was_replaced():
+    model = stiefel.constrain(network(), "2.weight")
+    other_head = copy.deepcopy(model)
+    model[2], other_head[2] = nn.Linear(6, 3), nn.Linear(6, 5)
+    with told(r"^2\.weight is being saved free.*stiefel.constrain"):
+        pickle.dumps(model)
+    pickle.dumps((stiefel.constrain(model, "2.weight"), other_head))
+
+
+def test_tying_a_constrained_weight_to_a_free_one_constrains_that():
+    model = stiefel.constrain(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), "0.weight")
+    train(model, optimizer := stiefel.enforce(torch.optim.SGD(model.parameters(), 0.1), model))
+    model[0].weight = model[1].weight
+    train(stiefel.project_(model), optimizer, steps=4)
+    assert stiefel.residuals(model)["0.weight"] < 1e-5
 
 
 def test_a_copy_of_a_layer_that_was_handed_a_constrained_weight():
@@ -365,10 +361,10 @@ def test_a_weight_that_is_frozen_for_a_second_stage_is_no_fault():
 
 
 def test_slicing_a_model_in_its_forward_pass_starts_no_search():
-    model, before = network(), _guard._holders.count()
+    model, before = network(), _marks.changes()
     for _ in range(3):
         model[:2](torch.ones(4))
-    assert _guard._holders.count() == before
+    assert _marks.changes() == before
 
 
 @pytest.mark.parametrize("enforced", [False, True])
@@ -406,12 +402,15 @@ def test_a_probe_on_the_features_of_a_trained_model_is_no_fault():
     assert model[0].weight.grad is not None  # from its own training
 
 
+@pytest.mark.parametrize("scale", [2, 1.002])
 @pytest.mark.parametrize(
     "make", [*OPTIMIZERS, lambda model: torch.optim.SGD(model[2].parameters())]
 )
-def test_a_frozen_weight_that_is_off_its_manifold(make):
+def test_a_frozen_weight_that_is_off_its_manifold(make, scale):
     model = stiefel.constrain(network(), "2.weight")
-    nn.init.xavier_normal_(model[0].requires_grad_(False).weight)
+    model[0].requires_grad_(False).bfloat16().float()
+    train(model, make(model), steps=1)  # rounding is no fault
+    stiefel.project_(model)[0].weight.mul_(scale)
     with told(r"^0\.weight is frozen and not on Stiefel.*project_"):
         train(model, make(model), steps=1)
 
@@ -492,15 +491,18 @@ def test_it_is_silent_where_the_constraint_is_kept_in_another_way():
     assert stiefel.residuals(average)["module.0.weight"] > 1e-3
 
 
-def test_it_seldom_looks_and_leaves_our_own_step_alone(monkeypatch):
-    looks, residual_of = [], _guard.residual_of
-    monkeypatch.setattr(_guard, "residual_of", lambda *a: looks.append(a) or residual_of(*a))
+def test_it_takes_no_residual_in_our_own_step_or_in_a_loop_that_projects(monkeypatch):
+    looks, residual_of = [], _looks.residual_of
+    monkeypatch.setattr(_looks, "residual_of", lambda *a: looks.append(a) or residual_of(*a))
     model = network()
     train(model, stiefel.StiefelAdamW(model), steps=10)
     assert looks == []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    train(model, optimizer, steps=300, after=lambda: stiefel.project_(model))
-    assert 0 < len(looks) < 30
+    train(model, optimizer, steps=30, after=lambda: stiefel.project_(model))
+    assert looks == []
+    with told("is not on Stiefel"):
+        train(model, optimizer)
+    assert len(looks) == 1
 
 
 def test_it_keeps_no_model_and_no_optimizer_alive():

@@ -114,8 +114,8 @@ def promise(model, kept, layer="orthogonal"):
         assert orthogonality_error(weight) <= max(1e-5, 2 * torch.finfo(weight.dtype).eps)
     else:
         (message,) = (text for text in messages if "without its constraint" in text)
-        assert re.match(r"hidden\.\S+( \(like .*\))? is not on Stiefel", message)
-        assert layer != "orthogonal" or message.startswith("hidden.weight is not")
+        assert re.match(r"hidden\.\S+( \(like .*\))? is (not on|leaving) Stiefel", message)
+        assert layer != "orthogonal" or message.startswith("hidden.weight is ")
         assert "stiefel.enforce(optimizer, model)" in message or "module=model" in message
 
 

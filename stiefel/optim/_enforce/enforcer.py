@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..._base.internals import never_compiled
 from ..._base.names import plain_name
 from ..._base.precision import full_precision
-from ...constraints._holders import note_mended
+from ...constraints._marks import note_mended
 from ...constraints._record import constrained, require_module
 from .._groups import Group, Precision, kept_by, require_choice
 from .._step.signals import Uninterrupted

@@ -1,0 +1,153 @@
+"""The guard's note on each constrained weight, and the counts that tell it when to look."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base.internals import has_values
+from ._layout import Constraint, is_sharded
+
+if TYPE_CHECKING:
+    from ._holders import Holder
+    from ._unheld import Listener
+    from ._unkept import UnkeptStep
+
+_MARK = "_stiefel_mark"
+_changes = _news = 0
+
+
+def changes() -> int:
+    """How often a record was written, copied or loaded, or a weight has left its module."""
+    return _changes
+
+
+def news() -> int:
+    """A count that stays as it is for as long as the guard has nothing new to look at."""
+    return _news
+
+
+def note_change() -> None:
+    """Have each optimizer's guard search again."""
+    global _changes
+    _changes += 1
+    note_news()
+
+
+def note_news() -> None:
+    """Have our own optimizers call the guard in their next steps."""
+    global _news
+    _news += 1
+
+
+class Mark:
+    """The guard's note of one constraint, which the weight itself carries too.
+
+    So a weight is known after its module has let go of it. A weak reference would do the same, but
+    makes `torch.utils.swap_tensors` refuse the weight.
+
+    Attributes:
+        label: words for the weight, where its name in a model can't be found.
+        orphaned: the key of the guard's message for this weight, once no module constrains it.
+        told: whether the guard has warned of it.
+        trained: whether any optimizer has taken a step with the weight that is in its place.
+        replayed: whether its steps may be in a graph, where the guard doesn't see them.
+        residual, is_off: at the guard's last look.
+        listener: follows its gradients, until an optimizer steps it.
+        unkept: its last step, if that didn't keep the constraint and has yet to be judged.
+        successor: the mark of the free weight that has taken its place.
+        corner: the first row of the weight that it has replaced, if that had another shape.
+    """
+
+    def __init__(
+        self, holder: "Holder | None", key: str, constraint: Constraint, label: str
+    ) -> None:
+        self.holder: Callable[[], Holder | None] = weakref.ref(holder) if holder else lambda: None
+        self.key, self.constraint, self.label = key, constraint, label
+        self.orphaned = "orphaned"
+        self.told = self.trained = self.replayed = False
+        self.residual, self.is_off = 0.0, False
+        self.listener: Listener | None = None
+        self.unkept: UnkeptStep | None = None
+        self.successor: Mark | None = None
+        self.corner: Tensor | None = None
+
+    def put_on(self, weight: Tensor) -> None:
+        unmark(weight)
+        self.stop_listening()
+        vars(weight)[_MARK], self.trained = self, False
+
+    def applies_to(self, param: Tensor) -> bool:
+        """Whether `param` has, or at its first step had, the `corner` that it must begin with."""
+        return self.corner is None or self.trained or begins_with(param, self.corner)
+
+    def weight(self) -> Any:
+        """What its module has in the weight's place now, or None."""
+        holder = self.holder()
+        return holder.parameters.get(self.key) if holder else None
+
+    def has_left(self, param: Tensor) -> bool:
+        """Whether its module has another parameter, or none, in the place of `param`."""
+        if self.successor or not self.holder():
+            return self.successor is not None
+        now = self.weight()
+        is_other = isinstance(now, nn.Parameter) and now is not param
+        return now is None or (is_other and not is_sharded(param))  # FSDP2 swaps copies in and out
+
+    def stop_listening(self) -> None:
+        if self.listener:
+            self.listener.handle.remove()
+            self.listener = None
+
+    def forget_step(self) -> None:
+        if self.unkept and self.unkept.alarm:
+            self.unkept.alarm.remove()
+        self.unkept = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return OrderedDict, ()  # a saved weight loads anywhere, also with weights_only=True
+
+
+def mark_of(param: Tensor) -> Mark | None:
+    mark = vars(param).get(_MARK)
+    return mark if isinstance(mark, Mark) else None
+
+
+def unmark(param: Tensor) -> None:
+    if mark := mark_of(param):
+        mark.stop_listening()
+        mark.forget_step()
+    vars(param).pop(_MARK, None)
+
+
+def note_projected(params: Iterable[Any]) -> None:
+    """Say that these weights have been put back on their manifolds."""
+    for mark in filter(None, map(mark_of, params)):
+        mark.forget_step()
+
+
+def note_mended(params: Iterable[Tensor]) -> None:
+    """Say that an optimizer now keeps these weights, so that their next fault is told of too."""
+    for mark in map(mark_of, params):
+        if mark and mark.holder():
+            mark.told = False
+            mark.forget_step()
+
+
+def note_replayed(params: Iterable[Tensor]) -> None:
+    """Say that the steps of these weights may be in a graph from now on."""
+    for mark in filter(None, map(mark_of, params)):
+        mark.replayed = True
+        mark.stop_listening()
+
+
+def begins_with(new: Tensor, old: Tensor) -> bool:
+    """Whether two tensors, perhaps of different sizes, agree wherever both have entries."""
+    plain = all(
+        t.layout == torch.strided and has_values(t) and not is_sharded(t) for t in (new, old)
+    )
+    both = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=False))
+    return plain and new.ndim == old.ndim and torch.equal(new[both], old[both].to(new))

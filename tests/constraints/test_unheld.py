@@ -1,0 +1,182 @@
+"""The guard, for a constrained weight that no optimizer steps."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import stiefel
+from tests.constraints.guarded import OPTIMIZERS, loss_of, network, told, train
+from tests.helpers import orthogonality_error
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def descend(model, how, steps, after=lambda: None):
+    params = list(model.parameters())
+    for _ in range(steps):
+        if how == "autograd.grad":
+            grads = torch.autograd.grad(loss_of(model), params)
+        else:
+            model.zero_grad()
+            loss_of(model).backward()
+            grads = [p.grad for p in params]
+        with torch.no_grad():
+            for p, grad in zip(params, grads, strict=True):
+                (p.data if how == ".data" else p).sub_(grad, alpha=0.1)
+        after()
+
+
+@pytest.mark.parametrize("how", ["in place", ".data", "autograd.grad"])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda model: model,
+        copy.deepcopy,
+        lambda model: stiefel.project_(model.double()),
+        lambda model: copy.deepcopy(model.requires_grad_(False)).requires_grad_(),
+        lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
+    ],
+)
+def test_updates_by_hand(how, prepare):
+    model = prepare(network())
+    descend(model, how, 5, after=lambda: stiefel.project_(model))
+    with told(r"^0\.weight is not on Stiefel .* by hand.*project_") as caught:
+        descend(model, how, 2)
+        loss_of(model).backward()
+    assert [warning.filename for warning in caught] == [__file__]
+    descend(model, how, 3)
+
+
+def test_a_retraction_by_hand_beside_an_optimizer_of_the_free_parameters():
+    model, manifold = network(), stiefel.Stiefel()
+    weight, start = model[0].weight, model[0].weight.detach().clone()
+
+    def retract():
+        weight.data = manifold.project(weight.data - 0.1 * weight.grad)
+
+    train(model, torch.optim.SGD(model[2].parameters()), steps=10, after=retract)
+    assert orthogonality_error(weight) < 1e-5 < (weight - start).abs().max()
+
+
+def test_a_gradient_off_the_manifold_as_sam_takes_it():
+    model = network()
+    optimizer, weight = stiefel.StiefelAdamW(model), model[0].weight
+    for _ in range(3):
+        (ascent,) = torch.autograd.grad(loss_of(model), weight)
+        start = weight.detach().clone()
+        weight.data += ascent
+        loss_of(model).backward()
+        weight.data.copy_(start)
+        optimizer.step()
+    assert orthogonality_error(weight) < 1e-5
+
+
+@pytest.mark.parametrize(("has_stepped", "capturable"), [(0, False), (1, False), (0, True)])
+def test_an_optimizer_that_is_left_out_of_the_loop(has_stepped, capturable):
+    model = network()
+    forgotten = stiefel.StiefelSGD([model[0].weight], 0.1, capturable=capturable)
+    train(model, forgotten, steps=3 * has_stepped)
+    with told(r"^0\.weight is not being trained.* step the optimizer that has it"):
+        train(model, torch.optim.Adam(model[2].parameters()))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_optimizers_that_take_turns_with_a_backward_pass_each(order):
+    model = network()
+    optimizers = [torch.optim.SGD([p]) for p in model.parameters() if p is not model[0].weight]
+    optimizers.append(stiefel.StiefelSGD([model[0].weight], 0.1))
+    for optimizer in optimizers[::order] * 4:
+        train(model, optimizer, steps=1)
+        copy.deepcopy(model)  # after which each guard searches again
+    assert model[0].weight.grad is not None
+
+
+@pytest.mark.parametrize(
+    "make", [*OPTIMIZERS, lambda model: torch.optim.SGD(model[2].parameters())]
+)
+def test_a_head_in_a_module_of_its_own_that_was_forgotten(make):
+    body, head = stiefel.constrain(network(), "0.weight"), stiefel.nn.OrthogonalLinear(3, 2)
+    body[0].requires_grad_(make in OPTIMIZERS)
+    optimizer = make(body)
+    with told("OrthogonalLinear's weight is not being trained"):
+        for _ in range(2):
+            head(body(torch.randn(8, 4))).square().sum().backward()
+            optimizer.step()
+
+
+def test_a_reloaded_model_that_is_in_eval_mode():
+    model = network()
+    train(model, optimizer := stiefel.StiefelAdamW(model))
+    optimizer.zero_grad()
+    with told(r"^0\.weight is not being trained"):
+        train(copy.deepcopy(model).eval(), optimizer)
+
+
+def test_an_input_that_is_optimized_for_a_model_in_eval_mode():
+    model, x = network().eval(), torch.randn(8, 4, requires_grad=True)
+    optimizer = torch.optim.Adam([x])
+    for _ in range(5):
+        model(x).sum().backward()
+        optimizer.step()
+    assert not model[0].weight._backward_hooks
+
+
+@pytest.mark.parametrize("given", ["loss", "grads"])
+def test_a_late_layer_when_the_step_is_given_its_gradients(given):
+    model = network()
+    optimizer, params = stiefel.StiefelAdamW(model), list(model.parameters())
+    model.append(stiefel.nn.OrthogonalLinear(3, 2))
+    with told(r"^3\.weight is not being trained"):
+        for _ in range(2):
+            loss = loss_of(model)
+            optimizer.step(
+                **{given: loss if given == "loss" else torch.autograd.grad(loss, params)}
+            )
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_training_leaves_no_hook_on_the_weight(make):
+    model = network()
+    for _ in range(3):
+        stiefel.constrain(model, "0.weight", gain=1 + torch.rand(()))
+    assert len(model[0].weight._backward_hooks) == 1
+    train(model, make(model), torch.optim.SGD([torch.zeros(1)]))
+    assert not model[0].weight._backward_hooks
+    assert not stiefel.unconstrain(network())[0].weight._backward_hooks
+
+
+def test_a_step_that_is_all_in_a_graph_counts_as_a_step():
+    model = network()
+    optimizer = stiefel.StiefelSGD([model[0].weight], 0.1, capturable=True)
+    step = torch.compile(optimizer.step, backend="eager", fullgraph=True)
+    for _ in range(2):
+        train(model, torch.optim.SGD(model[2].parameters()), steps=3, after=step)
+    assert not model[0].weight._backward_hooks
+
+
+def test_the_hook_allows_every_kind_of_derivative():
+    layer = stiefel.constrain(nn.Linear(3, 4, bias=False).double())
+    x = torch.randn(2, 3, dtype=torch.float64)
+    rows = torch.eye(8, dtype=torch.float64).view(8, 2, 4)
+    for _ in range(2):
+        (jacobian,) = torch.autograd.grad(layer(x), layer.weight, rows, is_grads_batched=True)
+        (first,) = torch.autograd.grad(layer(x).square().sum(), layer.weight, create_graph=True)
+        (second,) = torch.autograd.grad(first.sum(), layer.weight)
+    torch.testing.assert_close(jacobian, rows.mT @ x)
+    torch.testing.assert_close(second, 2 * torch.ones(4, 3).double() @ x.T @ x)
+
+
+def test_the_hook_does_not_break_compiled_autograd():
+    model = network()
+    compiler = torch.compile(backend="eager", fullgraph=True)
+    loss = loss_of(model)
+    (expected,) = torch.autograd.grad(loss, model[0].weight, retain_graph=True)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch._dynamo.compiled_autograd._enable(compiler),
+    ):
+        loss.backward()
+    torch.testing.assert_close(model[0].weight.grad, expected)
