@@ -2,11 +2,14 @@
 
 A whole model has them in its config. An adapter's config has no room for them, so they are in a
 file beside it: what `get_constraints` gives, less other adapters, with its name as "adapter".
+PEFT doesn't remember an adapter's folder, so the same is also put in the one dict of that config
+which it loads as it is, `auto_mapping`.
 """
 
 import json
-from contextlib import suppress
-from functools import reduce
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, reduce
 from itertools import permutations, product
 from pathlib import Path
 from typing import Any, cast
@@ -28,10 +31,46 @@ _PEFT_PREFIX = "base_model.model."  # which `PeftModel` adds to names, and `add_
 
 def write_adapter(model: nn.Module, adapter: str | None, folder: Path) -> None:
     """Save the constraints of one adapter, and those of the weights that belong to none."""
+    spec = _adapter_spec(model, adapter)
+    (folder / FILE).write_text(json.dumps(spec, indent=1) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def in_adapter_configs(model: nn.Module) -> Iterator[None]:
+    """Have each adapter's config save the constraints. PEFT may overwrite the dict until then."""
+    configs = getattr(model, "peft_config", {})
+    for adapter, config in configs.items():
+        config.save_pretrained = partial(_save_config, config, _adapter_spec(model, adapter))
+    try:
+        yield
+    finally:
+        for config in configs.values():
+            vars(config).pop("save_pretrained", None)
+
+
+def _save_config(config: Any, spec: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    known = kwargs.get("auto_mapping_dict") or config.auto_mapping or {}
+    kwargs["auto_mapping_dict"] = {**known, KEY: spec}
+    type(config).save_pretrained(config, *args, **kwargs)
+
+
+def _adapter_spec(model: nn.Module, adapter: str | None) -> dict[str, Any]:
     entries = entries_of(get_constraints(model))
     own = {name: e for name, e in entries.items() if _renamed(model, name, adapter, adapter)}
-    spec = {"adapter": adapter, **spec_of(own)}
-    (folder / FILE).write_text(json.dumps(spec, indent=1) + "\n", encoding="utf-8")
+    return {"adapter": adapter, **spec_of(own)}
+
+
+def restore_adapters(model: nn.Module) -> None:
+    """Set the constraints in the loaded configs of adapters, each of which gives them up."""
+    for part in (m for m in model.modules() if hasattr(type(m), "save_pretrained")):
+        for adapter, config in getattr(part, "peft_config", {}).items():
+            mapping = dict(config.auto_mapping or {})  # which a copied config may share
+            if spec := mapping.pop(KEY, None):
+                config.auto_mapping = mapping or None
+                try:
+                    restore(part, [spec], adapter)
+                except ValueError as error:  # the config may have been reused for another model
+                    warn_the_user(f"the adapter {adapter!r} has not been constrained: {error}")
 
 
 def saved_in(folder: Path, model: nn.Module, adapter_name: str | None = None) -> list[Any]:
@@ -115,7 +154,7 @@ def _attribute(module: nn.Module, name: str) -> Any:
 def watch_free_adapters(model: nn.Module) -> None:
     """Have the guard watch each free weight that meets the constraint of its twin in an adapter.
 
-    PEFT keeps no record of an adapter's folder, so only its values show that it was constrained.
+    An older adapter's config has no constraints, so only its values show that it had some.
     """
     params, own = stored_parameters(model), {p: (n, c) for n, p, c in constrained(model)}
     for (name, constraint), (old, new) in product(own.values(), permutations(_adapters(model), 2)):

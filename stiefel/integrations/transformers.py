@@ -23,8 +23,10 @@ from ..optim._handover import resume_fitted
 from ._folders import (
     FILE,
     KEY,
+    in_adapter_configs,
     is_kept,
     restore,
+    restore_adapters,
     saved_in,
     warn_of_unrestored,
     watch_free_adapters,
@@ -49,11 +51,11 @@ def keep_constraints(
 ) -> _Module:
     """Restore the constraints that `model` was saved with, and have `save_pretrained` save them.
 
-    From then on, `load_adapter` restores those of an adapter in a local folder too.
+    From then on, `load_adapter` restores those of further adapters too.
 
     Args:
         model: a Transformers or PEFT model, perhaps compiled.
-        folder: where an adapter was loaded from. A whole model has its constraints in its config.
+        folder: where an adapter was loaded from, if its config has no constraints, as in 0.2.
         adapter_name: the name that it was loaded under, if the model has several adapters.
 
     Returns:
@@ -63,9 +65,9 @@ def keep_constraints(
     _keep(model, folder, adapter_name)
     if not constrained(model):
         warn_the_user(
-            "keep_constraints found no constraint, so this model would train free. For an adapter, "
-            "pass its folder. If the model was saved without keep_constraints, or is new, call "
-            "stiefel.constrain first"
+            "keep_constraints found no constraint, so this model would train free. For an older "
+            "adapter, pass its folder. If the model was saved without keep_constraints, or is new, "
+            "call stiefel.constrain first"
         )
     return model
 
@@ -82,6 +84,7 @@ def _keep(model: nn.Module, folder: _Source, adapter_name: str | None = None) ->
         restore(inner, specs, adapter_name)
     elif not is_kept(inner) and _is_whole(inner) and (spec := getattr(inner.config, KEY, None)):
         restore(inner, [spec])
+    restore_adapters(inner)
     watch_free_adapters(inner)
     if hasattr(type(inner), "save_pretrained"):
         vars(inner)["save_pretrained"] = partial(_save, inner)
@@ -100,7 +103,7 @@ class StiefelCallback(transformers.TrainerCallback):
     the largest residual as "stiefel/residual".
 
     Args:
-        folder: as for `keep_constraints`, if the model is an adapter that was loaded from one.
+        folder: as for `keep_constraints`, for an older adapter that was loaded from one.
     """
 
     def __init__(self, folder: _Source = None) -> None:
@@ -119,7 +122,7 @@ class StiefelCallback(transformers.TrainerCallback):
         if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
-                "or for an adapter that was saved with constraints, StiefelCallback(folder)"
+                "or for an older adapter that was saved with constraints, StiefelCallback(folder)"
             )
         # The trainer saves this dict in each checkpoint, and loads it wherever it resumes from.
         saved = state.stateful_callbacks.get(KEY, ())
@@ -182,7 +185,8 @@ def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_whole(model):
         setattr(model.config, KEY, get_constraints(model))
         return save(model, save_directory, *args, **kwargs)
-    result = save(model, save_directory, *args, **kwargs)
+    with in_adapter_configs(model):
+        result = save(model, save_directory, *args, **kwargs)
     options = inspect.signature(save).bind(model, save_directory, *args, **kwargs).arguments
     if not options.get("is_main_process", True):
         return result
@@ -212,6 +216,7 @@ def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
     if source and (folder / FILE).is_file():
         name = options.get("adapter_name") or "default"
         restore(model, saved_in(folder, model, name), name)
+    restore_adapters(model)
     watch_free_adapters(model)
     return result
 

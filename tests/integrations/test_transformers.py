@@ -43,6 +43,13 @@ def lora(model, name="default"):
     return peft.get_peft_model(model, lora_config(r=4), name)
 
 
+def as_before(folder):
+    """Leave an adapter's constraints in their own file alone, as earlier versions saved them."""
+    config = json.loads((path := folder / "adapter_config.json").read_text())
+    del config["auto_mapping"]["stiefel_constraints"]
+    path.write_text(json.dumps(config))
+
+
 def trainer(model, folder, callbacks=None, optimizer=None, **options):
     settings = {"max_steps": 6, "learning_rate": 0.02, "save_steps": 3, "logging_steps": 2}
     settings |= {"use_cpu": True, "report_to": [], "disable_tqdm": True, "weight_decay": 0.1}
@@ -103,6 +110,7 @@ def test_keeping_constraints_that_were_never_saved_is_told_of(tmp_path):
     stiefel.constrain(gpt(), PATTERN).save_pretrained(tmp_path / "whole")
     adapted = keep_constraints(stiefel.constrain(lora(gpt()), "*.lora_A.*.weight"))
     adapted.save_pretrained(tmp_path / "adapter")
+    as_before(tmp_path / "adapter")
     whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     for model in (whole, peft.PeftModel.from_pretrained(gpt(), tmp_path / "adapter")):
         with pytest.warns(UserWarning, match="found no constraint.* pass its folder"):
@@ -136,6 +144,7 @@ def test_resuming_with_only_some_of_the_constraints_warns(tmp_path):
 @pytest.mark.parametrize("by", ["PeftModel", "Transformers"])
 def test_a_second_adapter_is_restored_or_told_of(tmp_path, by):
     keep_constraints(SETUPS["lora"]()).save_pretrained(tmp_path)
+    as_before(tmp_path)
 
     def loaded():
         if by == "PeftModel":
@@ -233,6 +242,7 @@ def test_constraints_travel_with_a_whole_model(tmp_path):
 def test_constraints_travel_with_an_adapter(tmp_path):
     model, folder = SETUPS["lora"](), tmp_path / "adapter"
     keep_constraints(model).save_pretrained(folder)
+    as_before(folder)
 
     def load():
         return peft.PeftModel.from_pretrained(gpt(), folder, is_trainable=True)
@@ -248,6 +258,48 @@ def test_constraints_travel_with_an_adapter(tmp_path):
         keep_constraints(gpt(), folder)
     with pytest.raises(FileNotFoundError, match="has neither"):
         keep_constraints(load(), tmp_path / "elsewhere")
+
+
+@pytest.mark.filterwarnings("error:.*(constrain|Unexpected keyword)")
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+@pytest.mark.parametrize("by", ["PeftModel", "AutoPeftModel", "Transformers"])
+def test_an_adapter_needs_no_folder_though_its_base_has_constraints(tmp_path, task, by):
+    keep_constraints(stiefel.constrain(gpt(), PATTERN)).save_pretrained(tmp_path / "base")
+
+    def base():
+        return keep_constraints(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "base"))
+
+    def load(folder):
+        if by == "AutoPeftModel":
+            auto = peft.AutoPeftModelForCausalLM if task else peft.AutoPeftModel
+            return auto.from_pretrained(folder, "mine", is_trainable=True)
+        if by == "PeftModel":
+            return peft.PeftModel.from_pretrained(base(), folder, "mine", is_trainable=True)
+        (model := base()).load_adapter(str(folder), "mine", is_trainable=True)
+        return model
+
+    first = peft.get_peft_model(base(), lora_config(r=4, task_type=task))
+    keep_constraints(stiefel.constrain(first, "*.lora_A.*")).save_pretrained(tmp_path / "adapter")
+    assert "save_pretrained" not in vars(first.peft_config["default"])
+    trainer(model := load(tmp_path / "adapter"), tmp_path / "run", max_steps=2).train()
+    factors = [p for name, p in model.named_parameters() if "lora_A" in name]
+    before = [p for name, p in first.named_parameters() if "lora_A" in name]
+    assert max(map(orthogonality_error, factors)) <= 1e-5
+    assert len(factors) == 2 and not any(map(torch.equal, factors, before))
+
+    keep_constraints(stiefel.unconstrain(model, "*.lora_A.*")).save_pretrained(tmp_path / "free")
+    free = tmp_path / "free" / ("" if by == "Transformers" else "mine")
+    loaded = keep_constraints(peft.PeftModel.from_pretrained(base(), free))
+    assert not any("lora" in name for name in stiefel.residuals(loaded))
+
+
+def test_an_adapters_config_that_is_reused_for_other_layers(tmp_path):
+    keep_constraints(SETUPS["lora"]()).save_pretrained(tmp_path)
+    config = peft.LoraConfig.from_pretrained(tmp_path)
+    config.target_modules = ["c_fc"]
+    model = stiefel.constrain(peft.get_peft_model(gpt(), config), "*.lora_A.*")
+    with pytest.warns(UserWarning, match="'default' has not been constrained.*c_attn"):
+        keep_constraints(model)
 
 
 def test_saved_constraints_that_a_wrapper_would_lose_are_told_of(tmp_path):
