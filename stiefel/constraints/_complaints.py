@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from .._base.warn import warn_the_user
 from ._marks import Mark
 from ._places import Places
+from ._unsuitable import refusal
 
 _ENFORCE = (
     "call stiefel.enforce(optimizer, model) before training, or stiefel.project_(model) after "
@@ -30,7 +31,8 @@ _MESSAGES = {
     "do: call stiefel.constrain on the new model, and {remedy}. To train it free, call "
     "stiefel.unconstrain before replacing the module",
     "unrestored": _OFF + "{optimizer} trains it free, though it seems to have been saved "
-    "constrained: call keep_constraints(model, folder, adapter_name) with its adapter's folder",
+    "constrained: call keep_constraints on the model that you loaded, before wrapping it. For an "
+    "older adapter, call keep_constraints(model, folder, adapter_name) with its adapter's folder",
     "updated": _OFF + "it is updated by hand, without its constraint: call stiefel.project_(model) "
     "after each update, or train it with one of stiefel's optimizers",
     "pickled": "{names} is being saved free, since its constraint was on a module that has been "
@@ -42,6 +44,9 @@ _MESSAGES = {
     "missed": "{names} is not being trained, since neither this {optimizer} nor any other "
     "optimizer has stepped it: build the optimizer afterwards, call add_param_group, or step the "
     "optimizer that has it. If it should not train now, freeze it with requires_grad_(False)",
+    "cleared": "{names} is not being trained, since its gradient is gone when this {optimizer} "
+    "steps: call zero_grad after the last step that follows backward. If it should not train now, "
+    "freeze it with requires_grad_(False)",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as resizing, assign=True, to_empty and fully_shard do: build the optimizer afterwards",
     "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "
@@ -61,9 +66,10 @@ class Culprit(NamedTuple):
 
     @classmethod
     def of(cls, optimizer: Optimizer) -> "Culprit":
-        remedy = _ALSO_ENFORCE if hasattr(optimizer, "_stiefel_enforcer") else _ENFORCE
-        is_ours = hasattr(optimizer, "_guarded")
-        return cls(type(optimizer).__name__, _FROM_MODULE if is_ours else remedy)
+        name, is_enforced = type(optimizer).__name__, hasattr(optimizer, "_stiefel_enforcer")
+        if hasattr(optimizer, "_guarded"):  # one of ours
+            return cls(name, _FROM_MODULE)
+        return cls(name, _ALSO_ENFORCE if is_enforced else refusal(optimizer) or _ENFORCE)
 
 
 _NO_OPTIMIZER = Culprit()
@@ -73,13 +79,16 @@ def tell(
     fault: str, marks: list[Mark], by: Culprit = _NO_OPTIMIZER, places: Places | None = None
 ) -> None:
     """Warn once of these weights, if there are any. The figures are those of the first."""
+    marks = [mark for mark in marks if not mark.is_lost and fault not in mark.told]
     if not marks:
         return
     places, first = places or Places(), marks[0]
     names = [places.name(mark.successor or mark) for mark in marks]
     for mark in marks:
-        mark.told = fault != "pickled"  # the weight that stays behind may yet be trained
-        mark.forget_step()
+        mark.told.add(fault)
+        if mark.is_lost:
+            mark.listener = None
+            mark.forget_step()
     others = f" (like {len(names) - 1} more, such as {names[-1]})" if len(names) > 1 else ""
     message = _MESSAGES[fault].format(
         names=names[0] + others,

@@ -4,14 +4,14 @@ It needs no list of the ways in which that can happen, since torch calls one hoo
 every optimizer in the process. For that optimizer, each constrained weight is one of three things:
 
 - kept, and then the optimizer checks it itself;
-- held and not kept, and then `_unkept` judges what each step leaves behind;
-- not held, and then `_unheld` follows its gradients until some optimizer steps it.
+- stepped and not kept, and then `_unkept` judges what each step leaves behind;
+- not stepped, and then `_unstepped` counts the steps for which `_listener` hears gradients.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +22,31 @@ from . import _heirs, _holders
 from ._complaints import Culprit, tell
 from ._layout import Constraint, is_sharded, stored
 from ._looks import can_read, is_far
-from ._marks import Mark, changes, mark_of, note_change, note_replayed
+from ._marks import Mark, changes, count_step, mark_of, note_change, note_replayed
 from ._places import Places
-from ._unheld import Unheld, listen
 from ._unkept import UnkeptStep, end_step, judge_at_next_call, judge_step
+from ._unstepped import Unstepped
 
 _Fault = tuple[str, Mark]  # as `tell` calls it, and whose it is
-_Kept = Mapping[Tensor, Constraint] | None
 
 _guards: weakref.WeakKeyDictionary[Optimizer, "_Guard"] = weakref.WeakKeyDictionary()
+
+
+class OwnStep(NamedTuple):
+    """What one of our optimizers knows of its step.
+
+    Attributes:
+        kept: the constraint under which it steps each parameter.
+        grads: the gradient of each.
+        modules: the models that it was built from.
+        is_given: whether it got `grads` or `loss`, so that no other weight has had a gradient.
+    """
+
+    kept: Mapping[Tensor, Constraint]
+    grads: Sequence[Tensor | None]
+    modules: list[nn.Module]
+    is_given: bool
+    loss: Tensor | None
 
 
 @cache
@@ -43,18 +59,14 @@ def start_guarding() -> None:
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     # Our own optimizers call the guard themselves, where it breaks no compiled graph.
     if not hasattr(optimizer, "_guarded"):
-        before_step(optimizer)
+        before_step(optimizer, has_closure=any(map(callable, (*args[1:], *kwargs.values()))))
 
 
 @never_compiled
 def before_step(
-    optimizer: Optimizer, kept: _Kept = None, modules: Iterable[nn.Module] = ()
+    optimizer: Optimizer, own: OwnStep | None = None, has_closure: bool = False
 ) -> bool:
     """Warn of what has gone wrong since the last step.
-
-    Args:
-        kept: for one of our optimizers, the constraint under which it steps each parameter.
-        modules: the models whose weights should all train, if no `.grad` will show that.
 
     Returns:
         Whether this step needs `after_step`, or the next needs this though there is no news.
@@ -62,18 +74,21 @@ def before_step(
     guard = _guards.get(optimizer) or _guards.setdefault(optimizer, _Guard())
     params = [p for group in optimizer.param_groups for p in group["params"]]
     faults: list[_Fault] = []
+    if own is None:
+        count_step()
     if (seen := [changes(), *map(id, params)]) != guard.seen:
-        guard.seen = seen
-        guard.search(optimizer, params, is_ours=kept is not None)
-        faults += guard.survey()
+        is_first, guard.seen = not guard.seen, seen
+        guard.search(optimizer, params, is_ours=own is not None)
+        faults += guard.survey(_sharded_marks(optimizer, params, own) if is_first else [])
     guard.is_waiting = False
-    faults += guard.check_held(optimizer, params, kept)
-    faults += guard.check_unheld({mark_of(p) for m in modules for p in m.parameters()})
-    if guard.unkept and kept is None and not guard.has_end_hook:
+    faults += guard.check_held(optimizer, params, own, has_closure)
+    faults += guard.check_unstepped(own)
+    if guard.unkept and own is None and not guard.has_end_hook:
         guard.has_end_hook = True
         watch_end_of_step(optimizer, after_step)
     if faults:
-        guard.tell(faults, optimizer, params)
+        is_idle = all(g is None for g in (own.grads if own else (p.grad for p in params)))
+        guard.tell(faults, Culprit.of(optimizer), is_idle and not has_closure)
     return guard.is_waiting or bool(guard.unkept)
 
 
@@ -102,26 +117,25 @@ class _Guard:
 
     Attributes:
         seen: what the last search was made from.
+        ids: those of its parameters.
         held: the marks of its parameters, each with its place among them. A look at a sharded
             weight gathers it, so they come in the same order on every rank.
         unkept: those that the latest step doesn't keep, and whether it is known to be free.
-        unheld: the other constrained weights in the process.
-        dismissed: those of them that it has no more to say of.
-        surveyed: the frozen weights that it has looked at.
+        surveyed: the weights that it has looked at for being frozen or gone.
         is_waiting: whether it must look again in the next step, though there is no news.
     """
 
     def __init__(self) -> None:
         self.seen: list[int] = []
+        self.ids: set[int] = set()
         self.held: list[tuple[Mark, int]] = []
         self.unkept: list[tuple[Mark, int, bool]] = []
-        self.unheld: dict[Mark, Unheld] = {}
+        self.unstepped = Unstepped()
         self.surveyed: weakref.WeakSet[Mark] = weakref.WeakSet()
-        self.dismissed: weakref.WeakSet[Mark] = weakref.WeakSet()
         self.has_end_hook = self.is_waiting = False
 
     def search(self, optimizer: Optimizer, params: list[Tensor], is_ours: bool) -> None:
-        """Sort the constrained weights into those that the optimizer holds, and the others."""
+        """Find the constrained weights that the optimizer holds, and follow those that are new."""
         for holder in _holders.alive():
             holder.mark_weights()
         for group in optimizer.param_groups:
@@ -130,90 +144,117 @@ class _Guard:
         self.held = [(mark, place) for mark, place, p in marked if mark and mark.applies_to(p)]
         for mark, place in self.held:
             mark.trained |= not mark.has_left(params[place])
-        ids, known, self.unheld = set(map(id, params)), self.unheld, {}
-        shapes = set() if self.held or is_ours else {p.shape for p in params}
-        for mark in _all_marks():
-            if id(weight := stored(mark.weight())) in ids or mark in self.dismissed:
-                continue
-            if mark not in known:  # an optimizer that has stepped it may have been left behind
-                listen(mark)
-            if mark in known and mark.listener in (None, known[mark].listener):
-                self.unheld[mark] = known[mark]
-            elif mark.listener:
-                self.unheld[mark] = Unheld(mark.listener, getattr(weight, "shape", 0) in shapes)
+        ids = set(map(id, params))
+        if ids != self.ids:  # it may have let go of a weight
+            self.ids, self.unstepped = ids, Unstepped()
+        shapes = set() if self.held or is_ours else {tuple(p.shape) for p in params}
+        self.unstepped.follow(_all_marks(), shapes)
 
-    def survey(self) -> Iterator[_Fault]:
-        """The faults of weights that no step will show: frozen ones, and those that are gone."""
+    def survey(self, sharded: list[Mark]) -> Iterator[_Fault]:
+        """The faults of weights that no step will show: frozen ones, and those that are gone.
+
+        Args:
+            sharded: the weights that every rank will gather now. Other sharded ones are left out.
+        """
         held = {mark for mark, _ in self.held}
-        for mark in _all_marks():
+        for mark in (*sharded, *(m for m in _all_marks() if not is_sharded(stored(m.weight())))):
             weight = stored(mark.weight())
-            if mark.told or mark in self.dismissed:
+            if mark in self.surveyed or (mark in held if weight is None else weight.requires_grad):
                 continue
-            if weight is None and mark not in held:
+            self.surveyed.add(mark)
+            if weight is None:
                 yield "gone", mark
-            elif weight is not None and not weight.requires_grad and mark not in self.surveyed:
-                self.surveyed.add(mark)
-                if not is_sharded(weight) and can_read(weight) and is_far(mark, weight):
-                    yield "frozen", mark
+            elif can_read(weight) and is_far(mark, weight):
+                yield "frozen", mark
 
     def check_held(
-        self, optimizer: Optimizer, params: list[Tensor], kept: _Kept
+        self, optimizer: Optimizer, params: list[Tensor], own: OwnStep | None, has_closure: bool
     ) -> Iterator[_Fault]:
         """Judge the last step of each weight that it holds, and begin this one."""
         self.unkept = []
         for mark, place in self.held:
             param = params[place]
-            mark.stop_listening()
-            if mark.told:
+            if has_closure or (own.grads[place] if own else param.grad) is not None:
+                mark.listener = None
+            if mark.is_lost:
                 continue
             if mark.has_left(param):
                 self.is_waiting, fault = True, _fault_of_place(mark, param, params)
             elif not (fault := judge_step(mark, param)):
                 mark.forget_step()
-                if not _keeps(optimizer, kept, mark, param):
+                if not _keeps(optimizer, own, mark, param):
                     mark.unkept = UnkeptStep(Culprit.of(optimizer))
-                    self.unkept.append((mark, place, _is_blind(optimizer, kept, param)))
-            if fault:
+                    self.unkept.append((mark, place, _is_blind(optimizer, own, param)))
+            if fault and fault not in mark.told:
                 yield fault, mark
 
-    def check_unheld(self, needed: set[Mark | None]) -> Iterator[_Fault]:
-        """Count this step against each weight that it doesn't hold."""
-        for mark, unheld in self.unheld.items():
-            if fault := unheld.fault(is_needed=mark in needed):
+    def check_unstepped(self, own: OwnStep | None) -> Iterator[_Fault]:
+        """Count this step against each weight that it doesn't step."""
+        if not self.unstepped.waits:
+            return
+        held, needed = {mark for mark, _ in self.held}, set[Mark | None]()
+        if own and own.is_given:
+            needed = self.unstepped.needed(own.modules, own.loss) - held
+        for fault, mark in self.unstepped.count_step(needed, self.ids, _has_had_step):
+            if not (fault == "missed" and mark in held):  # it has been replaced, which says more
                 yield fault, mark
-            self.is_waiting |= mark in needed and mark.listener is not None and not mark.told
+        self.is_waiting |= self.unstepped.is_waiting
 
-    def tell(self, faults: list[_Fault], optimizer: Optimizer, params: list[Tensor]) -> None:
+    def tell(self, faults: list[_Fault], culprit: Culprit, is_idle: bool) -> None:
         """Warn of each fault, except for weights that plainly belong to something else."""
         places, held = Places(), {mark for mark, _ in self.held}
         alike: dict[tuple[str, Culprit], list[Mark]] = {}
         for fault, mark in faults:
-            if mark in held or not _is_elsewhere(fault, places.model(mark), params):
-                by = mark.unkept.by if mark.unkept else Culprit.of(optimizer)
-                alike.setdefault((fault, by), []).append(mark)
-            else:
-                self.dismissed.add(mark)
-                mark.stop_listening()
+            if mark in held or self._concerns(fault, places.model(mark), is_idle):
+                alike.setdefault((fault, mark.unkept.by if mark.unkept else culprit), []).append(
+                    mark
+                )
         for (fault, by), marks in alike.items():
             tell(fault, marks, by, places)
+
+    def _concerns(self, fault: str, model: nn.Module | None, is_idle: bool) -> bool:
+        """Whether to warn of a weight in `model` that the optimizer doesn't hold."""
+        if model is None:
+            return False
+        if fault == "copied" or not self.ids.isdisjoint(map(id, model.parameters())):
+            return True
+        # A teacher is in eval mode. So may a reloaded model be, but its optimizer has no gradients.
+        return fault == "missed" and (model.training or is_idle)
 
 
 def _all_marks() -> list[Mark]:
     return [mark for holder in _holders.alive() for mark in holder.marks.values()]
 
 
-def _keeps(optimizer: Optimizer, kept: _Kept, mark: Mark, param: Tensor) -> bool:
-    if kept is not None:
-        return kept[param] == mark.constraint
+def _has_had_step(weight: Tensor) -> bool:
+    guards = (_guards.get(o) for reference in _guards.keyrefs() if (o := reference()) is not None)
+    return any(guard and id(weight) in guard.ids for guard in guards)
+
+
+def _sharded_marks(optimizer: Optimizer, params: list[Tensor], own: OwnStep | None) -> list[Mark]:
+    """Those of the optimizer and of its models, which every rank has, and in the same order."""
+    enforcer = getattr(optimizer, "_stiefel_enforcer", None)
+    modules = own.modules if own else enforcer.follower.modules if enforcer else []
+    weights = (*params, *(stored(p) for module in modules for p in module.parameters()))
+    return [
+        mark
+        for p in weights
+        if is_sharded(p) and (mark := mark_of(p)) and mark.weight() is not None
+    ]
+
+
+def _keeps(optimizer: Optimizer, own: OwnStep | None, mark: Mark, param: Tensor) -> bool:
+    if own:
+        return own.kept[param] == mark.constraint
     enforcer = getattr(optimizer, "_stiefel_enforcer", None)
     is_enforced = enforcer and enforcer.keeps(param) and mark.holder()
     return bool(is_enforced) or mark.constraint.geometry.unconstrained
 
 
-def _is_blind(optimizer: Optimizer, kept: _Kept, param: Tensor) -> bool:
+def _is_blind(optimizer: Optimizer, own: OwnStep | None, param: Tensor) -> bool:
     """Whether the optimizer is known to step `param` with no regard for any constraint."""
-    if kept is not None:
-        return kept[param].geometry.unconstrained
+    if own:
+        return own.kept[param].geometry.unconstrained
     return getattr(type(optimizer).step, "__module__", "").startswith("torch.optim.")
 
 
@@ -226,13 +267,3 @@ def _fault_of_place(mark: Mark, param: Tensor, params: list[Tensor]) -> str | No
         note_change()
         return None
     return "replaced" if param.requires_grad and not (heir and heir.trained) else None
-
-
-def _is_elsewhere(fault: str, model: nn.Module | None, params: list[Tensor]) -> bool:
-    """Whether the fault of a weight in `model` is no concern of an optimizer of `params`."""
-    if model is None:
-        return True
-    if fault == "copied" or not set(map(id, params)).isdisjoint(map(id, model.parameters())):
-        return False
-    # A teacher is in eval mode. So may a reloaded model be, but its optimizer has no gradients.
-    return fault != "missed" or (not model.training and any(p.grad is not None for p in params))

@@ -86,6 +86,6 @@ class _FreeWeights:
         return twin
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        lost = (mark for _, p, mark in self._marked() if not mark.holder() and mark.applies_to(p))
-        tell("pickled", [mark for mark in lost if not mark.told])
+        heirs = (mark for _, p, mark in self._marked() if not mark.holder() and mark.applies_to(p))
+        tell("pickled", [mark for mark in heirs if mark.orphaned == "orphaned"])
         return OrderedDict, ()  # a saved module that has no constraint loads anywhere

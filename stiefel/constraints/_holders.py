@@ -8,9 +8,9 @@ import torch
 
 from .._base.internals import has_values
 from ._layout import Constraint, stored
+from ._listener import listen
 from ._marks import Mark, changes, mark_of, note_change, unmark
 from ._residuals import warn_if_saved_off
-from ._unheld import listen
 
 _alive: weakref.WeakValueDictionary[int, "Holder"] = weakref.WeakValueDictionary()
 

@@ -7,17 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._base.internals import has_values
 from ._layout import Constraint, is_sharded
 
 if TYPE_CHECKING:
     from ._holders import Holder
-    from ._unheld import Listener
+    from ._listener import Listener
     from ._unkept import UnkeptStep
 
 _MARK = "_stiefel_mark"
-_changes = _news = 0
+_NOT_TRAINED = {
+    "missed",
+    "cleared",
+    "replaced",
+    "frozen",
+    "pickled",
+}  # the faults that lose nothing
+_changes = _news = _steps = 0
 
 
 def changes() -> int:
@@ -25,8 +33,15 @@ def changes() -> int:
     return _changes
 
 
-def news() -> int:
-    """A count that stays as it is for as long as the guard has nothing new to look at."""
+def steps() -> int:
+    """How many steps all optimizers have begun."""
+    return _steps
+
+
+def count_step() -> int:
+    """Count a step. Returns a number that stays as it is while the guard has no news."""
+    global _steps
+    _steps += 1
     return _news
 
 
@@ -52,10 +67,11 @@ class Mark:
     Attributes:
         label: words for the weight, where its name in a model can't be found.
         orphaned: the key of the guard's message for this weight, once no module constrains it.
-        told: whether the guard has warned of it.
+        told: the faults that the guard has warned of.
         trained: whether any optimizer has taken a step with the weight that is in its place.
         replayed: whether its steps may be in a graph, where the guard doesn't see them.
         residual, is_off: at the guard's last look.
+        hook: on its gradient.
         listener: follows its gradients, until an optimizer steps it.
         unkept: its last step, if that didn't keep the constraint and has yet to be judged.
         successor: the mark of the free weight that has taken its place.
@@ -68,16 +84,23 @@ class Mark:
         self.holder: Callable[[], Holder | None] = weakref.ref(holder) if holder else lambda: None
         self.key, self.constraint, self.label = key, constraint, label
         self.orphaned = "orphaned"
-        self.told = self.trained = self.replayed = False
+        self.told: set[str] = set()
+        self.trained = self.replayed = False
         self.residual, self.is_off = 0.0, False
+        self.hook: RemovableHandle | None = None
         self.listener: Listener | None = None
         self.unkept: UnkeptStep | None = None
         self.successor: Mark | None = None
         self.corner: Tensor | None = None
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the user knows that the weight trains free, so that no more need be said."""
+        return not self.told <= _NOT_TRAINED
+
     def put_on(self, weight: Tensor) -> None:
         unmark(weight)
-        self.stop_listening()
+        self.unhook()
         vars(weight)[_MARK], self.trained = self, False
 
     def applies_to(self, param: Tensor) -> bool:
@@ -97,10 +120,10 @@ class Mark:
         is_other = isinstance(now, nn.Parameter) and now is not param
         return now is None or (is_other and not is_sharded(param))  # FSDP2 swaps copies in and out
 
-    def stop_listening(self) -> None:
-        if self.listener:
-            self.listener.handle.remove()
-            self.listener = None
+    def unhook(self) -> None:
+        if self.hook:
+            self.hook.remove()
+        self.hook = self.listener = None
 
     def forget_step(self) -> None:
         if self.unkept and self.unkept.alarm:
@@ -118,7 +141,7 @@ def mark_of(param: Tensor) -> Mark | None:
 
 def unmark(param: Tensor) -> None:
     if mark := mark_of(param):
-        mark.stop_listening()
+        mark.unhook()
         mark.forget_step()
     vars(param).pop(_MARK, None)
 
@@ -133,7 +156,7 @@ def note_mended(params: Iterable[Tensor]) -> None:
     """Say that an optimizer now keeps these weights, so that their next fault is told of too."""
     for mark in map(mark_of, params):
         if mark and mark.holder():
-            mark.told = False
+            mark.told.clear()
             mark.forget_step()
 
 
@@ -141,7 +164,7 @@ def note_replayed(params: Iterable[Tensor]) -> None:
     """Say that the steps of these weights may be in a graph from now on."""
     for mark in filter(None, map(mark_of, params)):
         mark.replayed = True
-        mark.stop_listening()
+        mark.unhook()
 
 
 def begins_with(new: Tensor, old: Tensor) -> bool:

@@ -1,19 +1,25 @@
-"""Finds the model that a marked weight is in, and its name there."""
+"""Finds the models and the optimizers that have a weight, by searching all of Python's objects."""
 
 import gc
 
 from torch import nn
+from torch.optim import Optimizer
 
 from .._base.internals import own_parameters
 from .._base.names import plain_name
 from ._marks import Mark, mark_of
 
 
+def all_optimizers() -> list[Optimizer]:
+    """Those in the process that have groups of their own."""
+    found = (o for o in gc.get_objects() if issubclass(type(o), Optimizer))
+    return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]
+
+
 class Places:
     """Where each marked weight is in its model.
 
-    A module doesn't know its parent, so this searches all of Python's objects. That is slow, and
-    done only for a warning.
+    A module doesn't know its parent. The search is slow, and done only for a warning.
     """
 
     def __init__(self) -> None:

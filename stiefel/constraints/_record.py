@@ -46,7 +46,7 @@ def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) ->
             continue
         if _RECORD not in vars(holder):
             holder.register_state_dict_pre_hook(_warn_if_off)
-        weights = Holder(own_parameters(holder), record, f"a {type(holder).__name__}'s ")
+        weights = Holder(own_parameters(holder), record, f"the {type(holder).__name__}'s ")
         vars(holder).update({_RECORD: record, "_stiefel_alarm": weights})
         _edits += 1
 

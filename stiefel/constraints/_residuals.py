@@ -11,6 +11,11 @@ from .._base.warn import warn_the_user
 from ._layout import Constraint, is_sharded, refuse_flattened, stored
 
 _SAVED_OFF = "_stiefel_saved_off"
+_REMEDY = (
+    "call stiefel.project_(model) after averaging or changing it, and train it with one of "
+    "stiefel's optimizers or with stiefel.enforce, since torch.optim's ignore the constraint. To "
+    "leave it free, as a teacher may be, call stiefel.unconstrain"
+)
 
 
 @torch.no_grad()
@@ -33,7 +38,7 @@ def residual_limit(param: Tensor, constraint: Constraint, single: float, double:
 
 
 def warn_if_saved_off(
-    parameters: dict[str, Any], record: dict[str, Constraint], prefix: str
+    parameters: dict[str, Any], record: dict[str, Constraint], prefix: str, remedy: str = _REMEDY
 ) -> None:
     """Warn of each weight that is off its manifold.
 
@@ -52,9 +57,4 @@ def warn_if_saved_off(
             vars(param).pop(_SAVED_OFF, None)
         else:
             residual = vars(param).setdefault(_SAVED_OFF, residual)
-            remedy = (
-                "call stiefel.project_(model) after averaging or changing it, and train it with "
-                "one of stiefel's optimizers or with stiefel.enforce, since torch.optim's ignore "
-                "the constraint. To leave it free, as a teacher may be, call stiefel.unconstrain"
-            )
             warn_the_user(constraint.off_message(prefix + key, residual, remedy))

@@ -81,7 +81,7 @@ def judge_at_next_call(marks: list[Mark], by: Culprit) -> None:
         if torch.compiler.is_compiling():
             return
         alarm.remove()
-        weights = ((mark, stored(mark.weight())) for mark in marks if not mark.told)
+        weights = ((mark, stored(mark.weight())) for mark in marks if not mark.is_lost)
         faulty = [m for m, w in weights if w is not None and judge_step(m, w) == "moved"]
         tell("moved", faulty, by)
 

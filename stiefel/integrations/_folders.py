@@ -19,14 +19,19 @@ from torch import nn
 from .._base.names import plain_name
 from .._base.warn import warn_the_user
 from ..constraints._heirs import mark_free
-from ..constraints._json import entries_of, get_constraints, set_constraints, spec_of
-from ..constraints._layout import stored_parameters
+from ..constraints._json import build, entries_of, get_constraints, set_constraints, spec_of
+from ..constraints._layout import stored, stored_parameters
+from ..constraints._marks import Mark, mark_of
 from ..constraints._record import constrained
-from ..constraints._residuals import residual_of
+from ..constraints._residuals import residual_of, warn_if_saved_off
 
 KEY = "stiefel_constraints"
 FILE = "stiefel_constraints.json"
 _PEFT_PREFIX = "base_model.model."  # which `PeftModel` adds to names, and `add_adapter` doesn't
+_NEVER_RESTORED = (
+    "its config says that it is constrained, so keep_constraints will project it once it is "
+    "loaded. To leave it free, call keep_constraints and stiefel.unconstrain on the base model first"
+)
 
 
 def write_adapter(model: nn.Module, adapter: str | None, folder: Path) -> None:
@@ -120,22 +125,65 @@ def is_kept(model: nn.Module) -> bool:
     return getattr(saver, "__name__", None) == "_save"
 
 
-def warn_of_unrestored(model: nn.Module) -> None:
-    """Warn if a loaded model within `model` would train a weight that was saved constrained."""
-    kept, configs = {param for _, param, _ in constrained(model)}, set()
+def watch_unrestored(model: nn.Module) -> list[tuple[str, nn.Module, nn.Parameter]]:
+    """Have the guard watch each free weight that a loaded model's config says is constrained.
+
+    Returns:
+        Each with its name in that config, and the loaded model, which may be a part of `model`.
+    """
+    kept, configs, found = {param for _, param, _ in constrained(model)}, set(), []
+    names = {param: name for name, param in stored_parameters(model).items()}
     for part in model.modules():
         config = vars(part).get("config")
         if not hasattr(type(part), "save_pretrained") or config is None or id(config) in configs:
             continue
         configs.add(id(config))  # which its own parts share
-        spec = None if is_kept(part) else getattr(config, KEY, None)
-        for name in entries_of(spec) if spec else ():
-            weights = (_attribute(part, form) for form in _under_any_head(part, name))
-            if any(w is not None and w.requires_grad and w not in kept for w in weights):
-                return warn_the_user(
-                    f"{name} of the {type(part).__name__} was saved constrained, and will "
-                    "train free: call keep_constraints on that model before wrapping it"
-                )
+        for name, entry, weight in _in_config(part):
+            if weight in kept or weight not in names:
+                continue
+            if "save_pretrained" not in vars(part) and not mark_of(weight):  # it is new to us
+                with suppress(ValueError):  # a manifold's class may not be defined
+                    mark_free(model, names[weight], build(name, entry), "unrestored")
+            if _unrestored(weight):
+                found.append((name, part, weight))
+    return found
+
+
+def warn_of_unrestored(model: nn.Module) -> None:
+    """Warn if a loaded model within `model` would train a weight that was saved constrained."""
+    found = [row for row in watch_unrestored(model) if row[2].requires_grad]
+    for mark in filter(None, (mark_of(weight) for _, _, weight in found)):
+        mark.told.add("unrestored")
+    if found:
+        name, part, _ = found[0]
+        warn_the_user(
+            f"{name} of the {type(part).__name__} was saved constrained, and will "
+            "train free: call keep_constraints on that model before wrapping it"
+        )
+
+
+def whole_spec(model: nn.Module) -> dict[str, Any]:
+    """What a whole model's config should save: its constraints, and those never restored."""
+    waiting = {}
+    for name, entry, weight in _in_config(model):
+        if mark := _unrestored(weight):
+            waiting[name] = entry
+            warn_if_saved_off({name: weight}, {name: mark.constraint}, "", _NEVER_RESTORED)
+    return spec_of(waiting | entries_of(get_constraints(model)))
+
+
+def _unrestored(weight: nn.Parameter) -> Mark | None:
+    mark = mark_of(weight)
+    return mark if mark and mark.orphaned == "unrestored" else None
+
+
+def _in_config(model: nn.Module) -> Iterator[tuple[str, Any, nn.Parameter]]:
+    """The names and entries in a model's config, each with its weight, if the model has that."""
+    spec = getattr(model.config, KEY, None)
+    for name, entry in entries_of(spec).items() if spec else ():
+        weights = (_attribute(model, form) for form in _under_any_head(model, name))
+        if found := [weight for weight in weights if isinstance(weight, nn.Parameter)]:
+            yield name, entry, stored(found[0])
 
 
 def _under_any_head(model: nn.Module, name: str) -> tuple[str, str, str]:

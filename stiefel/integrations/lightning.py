@@ -60,8 +60,9 @@ class StiefelCallback(*_CALLBACKS):  # type: ignore[misc]
         warn_of_unrestored(pl_module)
         if not constrained(pl_module):
             raise ValueError(
-                "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
-                "or stiefel.set_constraints(module, checkpoint['stiefel_constraints'])"
+                "StiefelCallback found no constrained parameter: call stiefel.constrain before "
+                "fit, or in setup or configure_model. After load_from_checkpoint, call "
+                "stiefel.set_constraints(module, checkpoint['stiefel_constraints'])"
             )
         impose(pl_module, constrained(pl_module), PROJECTED)
         self._enforce(trainer.optimizers)

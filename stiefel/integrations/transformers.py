@@ -30,6 +30,8 @@ from ._folders import (
     saved_in,
     warn_of_unrestored,
     watch_free_adapters,
+    watch_unrestored,
+    whole_spec,
     write_adapter,
 )
 
@@ -86,6 +88,7 @@ def _keep(model: nn.Module, folder: _Source, adapter_name: str | None = None) ->
         restore(inner, [spec])
     restore_adapters(inner)
     watch_free_adapters(inner)
+    watch_unrestored(inner)
     if hasattr(type(inner), "save_pretrained"):
         vars(inner)["save_pretrained"] = partial(_save, inner)
     for part in inner.modules():  # a backbone, or what merge_and_unload gives, may be saved alone
@@ -122,7 +125,7 @@ class StiefelCallback(transformers.TrainerCallback):
         if not constrained(model):
             raise ValueError(
                 "StiefelCallback found no constrained parameter: call stiefel.constrain first, "
-                "or for an older adapter that was saved with constraints, StiefelCallback(folder)"
+                "or to restore those of a checkpoint or an older adapter, StiefelCallback(folder)"
             )
         # The trainer saves this dict in each checkpoint, and loads it wherever it resumes from.
         saved = state.stateful_callbacks.get(KEY, ())
@@ -183,7 +186,7 @@ def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """`save_pretrained`, which saves the constraints too. Pickled models name this function."""
     save = type(model).save_pretrained
     if _is_whole(model):
-        setattr(model.config, KEY, get_constraints(model))
+        setattr(model.config, KEY, whole_spec(model))
         return save(model, save_directory, *args, **kwargs)
     with in_adapter_configs(model):
         result = save(model, save_directory, *args, **kwargs)

@@ -1,6 +1,5 @@
 """Lets optimizers go on when a parameter is given other entries, or another constraint."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from .._base.names import plain_name
 from ..constraints._json import build, entries_of
 from ..constraints._layout import Constraint
+from ..constraints._places import all_optimizers
 from ..constraints._record import constrained, is_fitted, note_fitted, write_record
 from ..manifolds import SparseSupport
 from ._enforce.foreign import unwrapped
@@ -19,16 +19,10 @@ from .base import _ManifoldOptimizer
 
 def holding(params: list[Tensor], given: Optimizer | None = None) -> list[Optimizer]:
     """The optimizers that have any of `params`: the `given` one, or else all in the process."""
-    optimizers = _all_optimizers() if given is None else [unwrapped(given)]
+    optimizers = all_optimizers() if given is None else [unwrapped(given)]
     if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise TypeError(f"optimizer must be a torch optimizer, not a {type(given).__name__}")
     return [o for o in optimizers if not set(params).isdisjoint(params_of(o.param_groups))]
-
-
-def _all_optimizers() -> list[Optimizer]:
-    """Those in the process that have groups of their own. This searches all of Python's objects."""
-    found = (o for o in gc.get_objects() if issubclass(type(o), Optimizer))
-    return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]
 
 
 def hand_over(

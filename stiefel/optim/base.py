@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from .._base.internals import hooked_on_demand, never_compiled
 from .._base.precision import no_inference
 from ..constraints._groups import Members, revived
-from ..constraints._guard import after_step, before_step
+from ..constraints._guard import OwnStep, after_step, before_step
 from ..constraints._layout import Constraint
-from ..constraints._marks import news, note_mended
+from ..constraints._marks import count_step, note_mended
 from ..manifolds import Manifold
 from . import _compiling, _gradients, _saving
 from ._groups import (
@@ -205,11 +205,13 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
             found = _gradients.given(grads, params)
         else:
             found = [p.grad for p in params]
-        if self._guarded != (count := news()):
-            watches = () if loss is None and grads is None else self._watches
-            modules = (watch.module for watch in watches)
-            is_waiting = before_step(self, kept_by(self.param_groups), modules)
-            self._guarded = None if is_waiting else count
+        if self._guarded != (news := count_step()):
+            modules, is_given = (
+                [w.module for w in self._watches],
+                loss is not None or grads is not None,
+            )
+            step = OwnStep(kept_by(self.param_groups), found, modules, is_given, loss)
+            self._guarded = None if before_step(self, step) else news
 
         self._stepper.step(self.param_groups, found, self.state)
         if self._guarded is None:

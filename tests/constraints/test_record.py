@@ -160,7 +160,7 @@ def test_saving_warns_after_a_plain_optimizer(device):
     torch.optim.Adam(model.parameters()).step()
     with pytest.warns(UserWarning, match=r"0\.weight is not on Stiefel"):
         model.state_dict()
-    with pytest.warns(UserWarning, match="a Linear's weight is not on Stiefel"):
+    with pytest.warns(UserWarning, match="the Linear's weight is not on Stiefel"):
         pickle.dumps(model)
 
 

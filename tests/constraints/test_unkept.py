@@ -137,7 +137,7 @@ def test_one_long_step_of_lbfgs(project):
     if project:
         stiefel.project_(model)
     else:
-        with told(r"^0\.weight is not on Stiefel .* LBFGS"):
+        with told(r"^0\.weight is not on Stiefel .*: LBFGS can't keep .*minimize.*project_"):
             model(x)
     assert not nn.modules.module._global_forward_pre_hooks
     model(x)

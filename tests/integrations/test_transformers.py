@@ -293,6 +293,38 @@ def test_an_adapter_needs_no_folder_though_its_base_has_constraints(tmp_path, ta
     assert not any("lora" in name for name in stiefel.residuals(loaded))
 
 
+@pytest.mark.parametrize("target", ["c_attn", "attn.c_proj"])
+def test_merging_an_adapter_keeps_the_constraints_that_its_base_was_saved_with(tmp_path, target):
+    keep_constraints(stiefel.constrain(gpt(), PATTERN)).save_pretrained(tmp_path / "base")
+    base = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=4, target_modules=[target], fan_in_fan_out=True)
+    model = stiefel.constrain(peft.get_peft_model(base, config), "*.lora_A.*")
+    trainer(model, tmp_path / "run", max_steps=3).train()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model.merge_and_unload().save_pretrained(tmp_path / "merged")
+        loaded = keep_constraints(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "merged"))
+    assert constrained_names(loaded) == constrained_names(stiefel.constrain(gpt(), PATTERN))
+    for words in ("will project it once it is loaded", "has been projected"):
+        assert any(words in str(w.message) for w in caught) == (target != "c_attn")
+
+
+def test_a_loaded_backbone_that_is_unfrozen_in_the_middle_of_training(tmp_path):
+    keep_constraints(stiefel.constrain(gpt(), PATTERN)).save_pretrained(tmp_path)
+    backbone = transformers.GPT2Model.from_pretrained(tmp_path).requires_grad_(False)
+    model = keep_constraints(torch.nn.ModuleList([backbone, stiefel.nn.OrthogonalLinear(16, 4)]))
+    optimizer = stiefel.enforce(torch.optim.AdamW(model.parameters()), model)
+
+    def step():
+        model[1](backbone(TOKENS).last_hidden_state).sin().sum().backward()
+        optimizer.step()
+
+    with warnings.catch_warnings(action="error"):
+        step(), step(), step()
+    backbone.requires_grad_()
+    with pytest.warns(UserWarning, match=r"^0\.h\.0\.attn\.c_proj.*saved constrained.*keep_con"):
+        step(), step()
+
+
 def test_an_adapters_config_that_is_reused_for_other_layers(tmp_path):
     keep_constraints(SETUPS["lora"]()).save_pretrained(tmp_path)
     config = peft.LoraConfig.from_pretrained(tmp_path)

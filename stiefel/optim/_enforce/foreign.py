@@ -1,6 +1,5 @@
 """What `enforce` must know about other people's optimizers."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,23 +11,12 @@ from ..._base.internals import inside_hooks, takes_hooks
 from ..._base.precision import working
 from ..._base.warn import warn_the_user
 from ...constraints._layout import is_sharded, local
+from ...constraints._unsuitable import refusal
 
 MASTER = "stiefel_master"
 _EXACT = "stiefel_exact_v1"
 
 _WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
-# By the name of a class or of one of its parents.
-_UNSUITABLE = {
-    r"LBFGS": "evaluates the loss along lines that leave the manifold. Use stiefel.minimize",
-    r"\w*SAM": "evaluates the loss off the manifold. Use its base optimizer",
-    r"\w*ScheduleFree\w*|Lookahead": "moves the weights towards an average of its own. Use AdamW, "
-    "or call stiefel.project_(model) after each step",
-    r"(?i:(ada)?lomo)|LayerWiseDummyOptimizer": "steps during backward. Use AdamW",
-    r"AdaHessian|SophiaH": "differentiates the gradients that it is given. Use AdamW",
-    r"ZeroRedundancyOptimizer": "leaves each weight's step to one rank. Use fully_shard and AdamW",
-    r"\w*DeepSpeed\w*|DummyOptim": "is made for DeepSpeed's engine, which under ZeRO or in half "
-    "precision steps its own copies of the weights. Train with DDP or fully_shard, and AdamW",
-}
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -40,9 +28,8 @@ def unwrapped(optimizer: Any) -> Any:
 
 def require_suitable(optimizer: Any) -> None:
     name = type(optimizer).__name__
-    for pattern, reason in _UNSUITABLE.items():
-        if any(re.fullmatch(pattern, cls.__name__) for cls in type(optimizer).__mro__):
-            raise TypeError(f"{name} can't keep a constraint, since it {reason}")
+    if reason := refusal(optimizer):
+        raise TypeError(reason)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"expected a torch optimizer, not a {name}: call stiefel.enforce(optimizer, model)"

@@ -323,6 +323,15 @@ def check_the_guard():
     model.cpu()  # which swaps each sharded tensor, and so fails if a weak reference to it is left
 
 
+def check_a_frozen_weight_that_is_off():
+    for name in ("enforced", "adam"):
+        model = network(0)
+        model[0].requires_grad_(False).weight.mul_(2)
+        model = shard(model)
+        with pytest.warns(UserWarning, match=r"^0\.weight is frozen and not on"):
+            train(model, OPTIMIZERS[name](model), batches()[1])
+
+
 def check_an_optimizer_of_gathered_copies():
     model = shard(network(0), reshard_after_forward=False)
     with torch.no_grad():
@@ -416,6 +425,7 @@ def on_two_ranks(root):
     check_calls_after_evaluating()
     check_half_precision_resume(root / "half")
     check_the_guard()
+    check_a_frozen_weight_that_is_off()
     check_an_optimizer_of_gathered_copies()
     check_replaced_shards()
     check_fsdp1_is_refused()

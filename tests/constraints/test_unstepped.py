@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import stiefel
+from stiefel.constraints import _listener
+from stiefel.constraints._marks import mark_of
 from tests.constraints.guarded import OPTIMIZERS, loss_of, network, told, train
 from tests.helpers import orthogonality_error
 
@@ -79,8 +81,71 @@ def test_an_optimizer_that_is_left_out_of_the_loop(has_stepped, capturable):
     model = network()
     forgotten = stiefel.StiefelSGD([model[0].weight], 0.1, capturable=capturable)
     train(model, forgotten, steps=3 * has_stepped)
+    optimizer = torch.optim.Adam(model[2].parameters())
+    train(model, optimizer, steps=99)  # it may only be waiting for its turn
     with told(r"^0\.weight is not being trained.* step the optimizer that has it"):
-        train(model, torch.optim.Adam(model[2].parameters()))
+        train(model, optimizer, steps=1)
+
+
+def test_a_generator_that_waits_for_five_steps_of_its_critic():
+    model = network()
+    critic, generator = (torch.optim.Adam(model[i].parameters(), 0.05) for i in (2, 0))
+    train(model, critic, steps=5)
+    with told(r"^0\.weight is not on Stiefel.* Adam") as caught:
+        for _ in range(2):
+            train(model, generator, steps=1)
+            train(model, critic, steps=5)
+    assert len(caught) == 1
+
+
+def test_a_weight_that_was_missed_is_told_of_again_when_it_trains_free():
+    model = network()
+    with told("is not being trained.* add_param_group"):
+        train(model, optimizer := torch.optim.Adam(model[2].parameters()))
+    train(model, optimizer, steps=5)
+    optimizer.add_param_group({"params": model[0].weight})
+    with told(r"^0\.weight is not on Stiefel"):
+        train(model, optimizer)
+
+
+@pytest.mark.parametrize("make", [*OPTIMIZERS, lambda model: torch.optim.SGD(model.parameters())])
+def test_gradients_that_are_cleared_before_the_step(make):
+    model = network()
+    optimizer = make(model)
+    with told(r"^0\.weight is not being trained, since its gradient is gone"):
+        for _ in range(2):
+            loss_of(model).backward()
+            model[0].zero_grad()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+@pytest.mark.parametrize(("how", "steps"), [("in place", 3), ("autograd.grad", 3), (".data", 65)])
+def test_updates_by_hand_after_an_optimizer(make, how, steps):
+    model = network()
+    train(model, optimizer := make(model))
+    descend(model, how, 70, after=lambda: stiefel.project_(model))
+    train(model, optimizer)
+    with told(r"^0\.weight is not on Stiefel .* by hand"):
+        descend(model, how, steps)
+
+
+def test_accumulating_gradients_seldom_reads_the_weight(monkeypatch):
+    model, sums, checksum = network(), [], _listener.checksum
+    train(model, optimizer := stiefel.StiefelAdamW(model))
+    monkeypatch.setattr(_listener, "checksum", lambda w: sums.append(1) or checksum(w))
+    for batches, reads in [(1, 0), (31, 0), (31, 0), (100, 2), (4, 2)]:
+        train(model, steps=batches)
+        optimizer.step()
+        assert len(sums) == reads
+
+
+def test_a_weight_that_a_given_loss_depends_on_and_its_optimizer_lacks():
+    model = stiefel.constrain(network(), "2.weight")
+    optimizer = stiefel.StiefelAdamW(model[2])
+    with told(r"^0\.weight is not being trained"):
+        for _ in range(2):
+            optimizer.step(loss=loss_of(model))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -121,7 +186,7 @@ def test_an_input_that_is_optimized_for_a_model_in_eval_mode():
     for _ in range(5):
         model(x).sum().backward()
         optimizer.step()
-    assert not model[0].weight._backward_hooks
+    assert mark_of(model[0].weight).listener is None
 
 
 @pytest.mark.parametrize("given", ["loss", "grads"])
@@ -138,14 +203,14 @@ def test_a_late_layer_when_the_step_is_given_its_gradients(given):
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
-def test_training_leaves_no_hook_on_the_weight(make):
+def test_a_weight_has_one_hook_which_rests_while_it_is_stepped(make):
     model = network()
     for _ in range(3):
         stiefel.constrain(model, "0.weight", gain=1 + torch.rand(()))
     assert len(model[0].weight._backward_hooks) == 1
     train(model, make(model), torch.optim.SGD([torch.zeros(1)]))
-    assert not model[0].weight._backward_hooks
-    assert not stiefel.unconstrain(network())[0].weight._backward_hooks
+    assert mark_of(model[0].weight).listener is None
+    assert not stiefel.unconstrain(model)[0].weight._backward_hooks
 
 
 def test_a_step_that_is_all_in_a_graph_counts_as_a_step():
