@@ -1,6 +1,7 @@
 """Every private torch name that the library uses, so that a new torch has one file to break."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import wraps
@@ -17,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 DispatchMode = TorchDispatchMode
 Convolution = nn.modules.conv._ConvNd
@@ -106,6 +108,40 @@ def will_execute(node: Any) -> bool:
 def is_watched(a: Tensor) -> bool:
     """Whether a hook, or `retain_grad`, waits for the gradient of `a`."""
     return a.retains_grad or bool(a._backward_hooks)
+
+
+class _RebindingHooks(OrderedDict[int, Any]):
+    """A tensor's gradient hooks. `owner` finds the tensor, to which no reference may be held."""
+
+    owner: Callable[[], Tensor | None]
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        super().__setitem__(key, hook)
+        if (t := self.owner()) is not None and t._backward_hooks is self:
+            rebind_hooks(t)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:  # a user's handle pickles its dict
+        return OrderedDict, ()
+
+
+def add_lasting_hook(owner: Callable[[], Any], hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Hook the gradient of the tensor that `owner` finds, with no harm to the user's own hooks.
+
+    After `swap_tensors` autograd no longer calls a tensor's dict of hooks, though `register_hook`
+    still adds to it. So a dict that only we have caused binds itself again when it is added to.
+    """
+    t = owner()
+    if t._backward_hooks is None:
+        t._backward_hooks = _RebindingHooks()
+    if isinstance(t._backward_hooks, _RebindingHooks):
+        t._backward_hooks.owner = owner
+    return t.register_hook(hook)
+
+
+def rebind_hooks(t: Tensor) -> None:
+    """Have autograd call the dict from `add_lasting_hook` again, or drop it if it is empty."""
+    if isinstance(hooks := t._backward_hooks, _RebindingHooks):
+        t._backward_hooks = hooks or None
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -25,7 +25,7 @@ from ._looks import can_read, is_far
 from ._marks import Mark, changes, count_step, mark_of, note_change, note_replayed
 from ._places import Places
 from ._unkept import UnkeptStep, end_step, judge_at_next_call, judge_step
-from ._unstepped import Unstepped
+from ._unstepped import Unstepped, copied_by
 
 _Fault = tuple[str, Mark]  # as `tell` calls it, and whose it is
 
@@ -78,7 +78,7 @@ def before_step(
         count_step()
     if (seen := [changes(), *map(id, params)]) != guard.seen:
         is_first, guard.seen = not guard.seen, seen
-        guard.search(optimizer, params, is_ours=own is not None)
+        guard.search(optimizer, params, may_have_copies=is_first and own is None)
         faults += guard.survey(_sharded_marks(optimizer, params, own) if is_first else [])
     guard.is_waiting = False
     faults += guard.check_held(optimizer, params, own, has_closure)
@@ -120,6 +120,7 @@ class _Guard:
         ids: those of its parameters.
         held: the marks of its parameters, each with its place among them. A look at a sharded
             weight gathers it, so they come in the same order on every rank.
+        marks: the same, as a set.
         unkept: those that the latest step doesn't keep, and whether it is known to be free.
         surveyed: the weights that it has looked at for being frozen or gone.
         is_waiting: whether it must look again in the next step, though there is no news.
@@ -129,12 +130,13 @@ class _Guard:
         self.seen: list[int] = []
         self.ids: set[int] = set()
         self.held: list[tuple[Mark, int]] = []
+        self.marks: set[Mark] = set()
         self.unkept: list[tuple[Mark, int, bool]] = []
         self.unstepped = Unstepped()
         self.surveyed: weakref.WeakSet[Mark] = weakref.WeakSet()
         self.has_end_hook = self.is_waiting = False
 
-    def search(self, optimizer: Optimizer, params: list[Tensor], is_ours: bool) -> None:
+    def search(self, optimizer: Optimizer, params: list[Tensor], may_have_copies: bool) -> None:
         """Find the constrained weights that the optimizer holds, and follow those that are new."""
         for holder in _holders.alive():
             holder.mark_weights()
@@ -147,8 +149,9 @@ class _Guard:
         ids = set(map(id, params))
         if ids != self.ids:  # it may have let go of a weight
             self.ids, self.unstepped = ids, Unstepped()
-        shapes = set() if self.held or is_ours else {tuple(p.shape) for p in params}
-        self.unstepped.follow(_all_marks(), shapes)
+        self.marks, marks = {mark for mark, _ in self.held}, _all_marks()
+        originals = copied_by(params, marks) if may_have_copies and not self.held else set()
+        self.unstepped.follow(marks, originals, _has_had_step)
 
     def survey(self, sharded: list[Mark]) -> Iterator[_Fault]:
         """The faults of weights that no step will show: frozen ones, and those that are gone.
@@ -156,10 +159,10 @@ class _Guard:
         Args:
             sharded: the weights that every rank will gather now. Other sharded ones are left out.
         """
-        held = {mark for mark, _ in self.held}
         for mark in (*sharded, *(m for m in _all_marks() if not is_sharded(stored(m.weight())))):
             weight = stored(mark.weight())
-            if mark in self.surveyed or (mark in held if weight is None else weight.requires_grad):
+            is_stepped = mark in self.marks if weight is None else weight.requires_grad
+            if is_stepped or mark in self.surveyed:
                 continue
             self.surveyed.add(mark)
             if weight is None:
@@ -174,38 +177,50 @@ class _Guard:
         self.unkept = []
         for mark, place in self.held:
             param = params[place]
-            if has_closure or (own.grads[place] if own else param.grad) is not None:
-                mark.listener = None
+            if mark.listener:
+                grad = own.grads[place] if own else param.grad
+                if has_closure or not (grad is None or mark.listener.has_been_zeroed(grad)):
+                    mark.listener = None
             if mark.is_lost:
                 continue
             if mark.has_left(param):
                 self.is_waiting, fault = True, _fault_of_place(mark, param, params)
             elif not (fault := judge_step(mark, param)):
-                mark.forget_step()
-                if not _keeps(optimizer, own, mark, param):
-                    mark.unkept = UnkeptStep(Culprit.of(optimizer))
-                    self.unkept.append((mark, place, _is_blind(optimizer, own, param)))
+                self._begin(optimizer, own, mark, param, place)
             if fault and fault not in mark.told:
                 yield fault, mark
+
+    def _begin(
+        self, optimizer: Optimizer, own: OwnStep | None, mark: Mark, param: Tensor, place: int
+    ) -> None:
+        """Note an unkept step. One that is open is a wrapper's, which then answers for both."""
+        is_kept, outer = _keeps(optimizer, own, mark, param), mark.unkept
+        if outer and not outer.is_over and outer.by != Culprit.of(optimizer):
+            outer.is_kept_within = is_kept
+            return
+        mark.forget_step()
+        if not is_kept:
+            mark.unkept = UnkeptStep(Culprit.of(optimizer))
+            self.unkept.append((mark, place, _is_blind(optimizer, own, param)))
 
     def check_unstepped(self, own: OwnStep | None) -> Iterator[_Fault]:
         """Count this step against each weight that it doesn't step."""
         if not self.unstepped.waits:
             return
-        held, needed = {mark for mark, _ in self.held}, set[Mark | None]()
+        needed: set[Mark | None] = set()
         if own and own.is_given:
-            needed = self.unstepped.needed(own.modules, own.loss) - held
+            needed = self.unstepped.needed(own.modules, own.loss) - self.marks
         for fault, mark in self.unstepped.count_step(needed, self.ids, _has_had_step):
-            if not (fault == "missed" and mark in held):  # it has been replaced, which says more
+            if not (fault == "missed" and mark in self.marks):  # "replaced" says more
                 yield fault, mark
         self.is_waiting |= self.unstepped.is_waiting
 
     def tell(self, faults: list[_Fault], culprit: Culprit, is_idle: bool) -> None:
         """Warn of each fault, except for weights that plainly belong to something else."""
-        places, held = Places(), {mark for mark, _ in self.held}
+        places = Places()
         alike: dict[tuple[str, Culprit], list[Mark]] = {}
         for fault, mark in faults:
-            if mark in held or self._concerns(fault, places.model(mark), is_idle):
+            if mark in self.marks or self._concerns(fault, places.model(mark), is_idle):
                 alike.setdefault((fault, mark.unkept.by if mark.unkept else culprit), []).append(
                     mark
                 )

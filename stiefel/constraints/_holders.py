@@ -53,6 +53,10 @@ class Holder:
                 mark.put_on(weight)
                 listen(mark)
 
+    def unhook(self) -> None:
+        for mark in self.marks.values():
+            mark.unhook()
+
     def __getstate__(self) -> dict[str, Any]:
         warn_if_saved_off(self.parameters, self.record, self.prefix)  # torch has no hook for this
         return {"parameters": self.parameters, "record": self.record, "prefix": self.prefix}

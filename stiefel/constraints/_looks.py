@@ -3,21 +3,35 @@
 from contextlib import suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base.devices import is_recording
 from .._base.internals import has_values, is_intercepted, is_transformed
 from .._base.precision import double
 from ..sparse._entries import stored_values
+from ._layout import is_sharded
 from ._marks import Mark
 from ._residuals import residual_limit, residual_of
 
-UNFIT = TypeError, ValueError, IndexError, RuntimeError  # from a weight that no longer fits
+UNFIT = TypeError, ValueError, LookupError, RuntimeError  # from a weight that no longer fits
 
 
 def can_read(weight: Tensor) -> bool:
-    """False for a tensor with no values, and while operations are being recorded or watched."""
-    return has_values(weight) and not (is_recording(weight) or is_intercepted() or is_transformed())
+    """False for a tensor with no values, and while operations are being recorded or watched.
+
+    All ranks must agree on a sharded weight, though one alone may be counting its operations.
+    """
+    is_watched = is_intercepted() or is_transformed() or torch.jit.is_tracing()
+    is_hidden = is_recording(weight) or (is_watched and not is_sharded(weight))
+    if is_hidden or not has_values(weight) or weight.itemsize == 1:  # float8 has no arithmetic
+        return False
+    return not _is_freed(weight)
+
+
+def _is_freed(t: Tensor) -> bool:
+    """Whether FSDP has taken its memory away, so that reading it would crash the process."""
+    is_plain = type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
+    return is_plain and t.untyped_storage().nbytes() == 0
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._base.internals import has_values
+from .._base.internals import has_values, rebind_hooks
 from ._layout import Constraint, is_sharded
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ class Mark:
         orphaned: the key of the guard's message for this weight, once no module constrains it.
         told: the faults that the guard has warned of.
         trained: whether any optimizer has taken a step with the weight that is in its place.
+        is_projected: whether `project_` has followed its latest unkept step.
         replayed: whether its steps may be in a graph, where the guard doesn't see them.
         residual, is_off: at the guard's last look.
         hook: on its gradient.
@@ -85,7 +86,7 @@ class Mark:
         self.key, self.constraint, self.label = key, constraint, label
         self.orphaned = "orphaned"
         self.told: set[str] = set()
-        self.trained = self.replayed = False
+        self.trained = self.is_projected = self.replayed = False
         self.residual, self.is_off = 0.0, False
         self.hook: RemovableHandle | None = None
         self.listener: Listener | None = None
@@ -99,8 +100,8 @@ class Mark:
         return not self.told <= _NOT_TRAINED
 
     def put_on(self, weight: Tensor) -> None:
-        unmark(weight)
         self.unhook()
+        unmark(weight)
         vars(weight)[_MARK], self.trained = self, False
 
     def applies_to(self, param: Tensor) -> bool:
@@ -144,11 +145,13 @@ def unmark(param: Tensor) -> None:
         mark.unhook()
         mark.forget_step()
     vars(param).pop(_MARK, None)
+    rebind_hooks(param)
 
 
 def note_projected(params: Iterable[Any]) -> None:
     """Say that these weights have been put back on their manifolds."""
     for mark in filter(None, map(mark_of, params)):
+        mark.is_projected |= mark.unkept is not None
         mark.forget_step()
 
 
@@ -156,7 +159,7 @@ def note_mended(params: Iterable[Tensor]) -> None:
     """Say that an optimizer now keeps these weights, so that their next fault is told of too."""
     for mark in map(mark_of, params):
         if mark and mark.holder():
-            mark.told.clear()
+            mark.told &= {"missed"}  # which a loop of new optimizers would repeat
             mark.forget_step()
 
 

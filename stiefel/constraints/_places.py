@@ -19,7 +19,7 @@ def all_optimizers() -> list[Optimizer]:
 class Places:
     """Where each marked weight is in its model.
 
-    A module doesn't know its parent. The search is slow, and done only for a warning.
+    A module doesn't know its parent. The search is slow, and done only once a fault is suspected.
     """
 
     def __init__(self) -> None:

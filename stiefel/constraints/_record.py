@@ -19,6 +19,7 @@ from ._residuals import warn_if_saved_off
 
 _RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
 _FITTED = "_stiefel_fitted"  # and those of them that `note_fitted` was told of
+_HOLDER = "_stiefel_alarm"
 FREE = Constraint(Euclidean())
 _SPARSE = Constraint(SparseSupport())
 
@@ -43,11 +44,15 @@ def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) ->
         old = vars(holder).get(_RECORD, {})
         record = {key: c for key, c in {**old, **own}.items() if c is not None}
         if record == old:
+            _mark_weights(holder)  # `to_empty` may have replaced them
             continue
         if _RECORD not in vars(holder):
             holder.register_state_dict_pre_hook(_warn_if_off)
+            holder.register_load_state_dict_post_hook(_mark_weights)
+        if earlier := vars(holder).get(_HOLDER):
+            earlier.unhook()
         weights = Holder(own_parameters(holder), record, f"the {type(holder).__name__}'s ")
-        vars(holder).update({_RECORD: record, "_stiefel_alarm": weights})
+        vars(holder).update({_RECORD: record, _HOLDER: weights})
         _edits += 1
 
 
@@ -111,6 +116,12 @@ def parameters_of(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]
         param = shards.get(id(held), held)
         default = FREE if param.layout == torch.strided else _SPARSE
         yield name, param, known.get(id(param), default)
+
+
+def _mark_weights(module: nn.Module, *_: Any) -> None:
+    """Have the guard watch weights that a load has replaced or swapped. Pickles name this."""
+    if holder := vars(module).get(_HOLDER):
+        holder.mark_weights()
 
 
 def _warn_if_off(module: nn.Module, prefix: str, keep_vars: bool) -> None:

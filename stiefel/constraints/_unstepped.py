@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 
 from torch import Tensor, nn
 
-from ._layout import stored
+from ._layout import is_sharded, stored
 from ._listener import Listener, listen
+from ._looks import UNFIT, can_read, checksum
 from ._marks import Mark, mark_of
 from ._places import all_optimizers
 
@@ -29,15 +31,17 @@ class Unstepped:
         self.known: weakref.WeakSet[Mark] = weakref.WeakSet()
         self.walks, self.is_waiting = 2, False
 
-    def follow(self, marks: list[Mark], shapes: set[tuple[int, ...]]) -> None:
-        """Follow the weights that are new. Those of the `shapes` may be trained through copies."""
+    def follow(
+        self, marks: list[Mark], originals: set[Mark], has_had_step: Callable[[Tensor], bool]
+    ) -> None:
+        """Follow the weights that are new. The optimizer has copies or views of the `originals`."""
         for mark in marks:
             if mark not in self.known:  # an optimizer that has stepped it may have been left behind
                 self.known.add(mark)
-                listen(mark)
-            if mark.listener and not (mark in self.waits and self.waits[mark].is_open):
-                shape = getattr(mark.weight(), "shape", None)
-                self.waits[mark] = _Wait(mark.listener, may_be_copied=shape in shapes)
+                listen(mark, is_held=mark.trained and has_had_step(stored(mark.weight())))
+            wait = self.waits.get(mark)
+            if mark.listener and (wait is None or not wait.is_open):
+                self.waits[mark] = _Wait(mark.listener, is_copied=mark in originals)
 
     def needed(self, modules: list[nn.Module], loss: Tensor | None) -> set[Mark | None]:
         """The weights that would have had gradients, had the user called `backward`."""
@@ -66,8 +70,8 @@ class Unstepped:
                     fault = "cleared"
                 elif has_had_step(weight) or id(weight) in in_optimizers():
                     wait.patience, fault = _TURNS, None
-            self.is_waiting |= mark in needed and wait.steps < wait.patience
-            if fault in ("missed", "cleared"):  # so that later gradients cost nothing
+            self.is_waiting |= mark in needed and wait.steps <= wait.patience
+            if wait.steps > wait.patience and not wait.listener.moves:  # all have had their say
                 mark.listener = None
             if fault and fault not in mark.told:
                 yield fault, mark
@@ -81,14 +85,13 @@ class _Wait:
         moves: its count at the first step for which the weight had a gradient.
         steps: how many such steps there have been.
         patience: that number at which the weight is missed, if it has stood still.
-        looks: the steps left in which to look for a move, if the optimizer may hold a copy or a
-            view of the weight, which gets the gradient.
+        is_copied: whether the optimizer has a copy or a view of it, which may get the gradient.
     """
 
-    def __init__(self, listener: Listener, may_be_copied: bool) -> None:
+    def __init__(self, listener: Listener, is_copied: bool) -> None:
         self.listener, self.patience = listener, 2
         self.gradients = self.moves = self.steps = 0
-        self.looks = 3 if may_be_copied else 0
+        self.is_copied = is_copied
 
     @property
     def is_open(self) -> bool:
@@ -98,9 +101,8 @@ class _Wait:
     def fault(self, is_needed: bool) -> str | None:
         """Count a step. `is_needed` says that the weight should train though it had no gradient."""
         listener, mark = self.listener, self.listener.mark
-        if self.looks:
+        if self.is_copied:
             listener.look()
-            self.looks -= not listener.moves
             if listener.strays:
                 return "copied"
         had_gradient, self.gradients = listener.gradients != self.gradients, listener.gradients
@@ -112,6 +114,21 @@ class _Wait:
         elif listener.moves != self.moves:
             return "copied" if listener.strays else None
         return "missed" if self.steps == self.patience else None
+
+
+def copied_by(params: list[Tensor], marks: list[Mark]) -> set[Mark]:
+    """The marks of the trainable weights that have the values of one of `params`."""
+
+    def key(t: Tensor) -> tuple[object, ...] | None:
+        is_plain = t.shape in shapes and not is_sharded(t) and can_read(t)
+        return (t.shape, *checksum(t.detach()).tolist()) if is_plain else None
+
+    weights = {m: w for m in marks if (w := m.weight()) is not None and w.requires_grad}
+    shapes = {p.shape for p in params} & {w.shape for w in weights.values()}
+    with suppress(*UNFIT):
+        copies = set(map(key, params)) - {None}
+        return {mark for mark, weight in weights.items() if key(weight) in copies}
+    return set()
 
 
 def _ids_in_all_optimizers() -> set[int]:
@@ -126,4 +143,5 @@ def _marks_in_graph(loss: Tensor) -> set[Mark | None]:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
             nodes += (earlier for earlier, _ in node.next_functions)
-    return {mark_of(node.variable) for node in seen if hasattr(node, "variable")}
+    leaves = (getattr(node, "variable", None) for node in seen)
+    return {mark_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)}

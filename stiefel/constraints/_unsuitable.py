@@ -25,7 +25,7 @@ def refusal(optimizer: object) -> str | None:
     return _refusal(kind)
 
 
-@cache  # the guard asks at each step
+@cache  # the guard asks at each step that doesn't keep a weight
 def _refusal(kind: type) -> str | None:
     for pattern, reason in _REASONS.items():
         if any(re.fullmatch(pattern, cls.__name__) for cls in kind.__mro__):

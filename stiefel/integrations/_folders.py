@@ -8,8 +8,8 @@ which it loads as it is, `auto_mapping`.
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial, reduce
+from contextlib import suppress
+from functools import reduce
 from itertools import permutations, product
 from pathlib import Path
 from typing import Any, cast
@@ -30,39 +30,25 @@ FILE = "stiefel_constraints.json"
 _PEFT_PREFIX = "base_model.model."  # which `PeftModel` adds to names, and `add_adapter` doesn't
 _NEVER_RESTORED = (
     "its config says that it is constrained, so keep_constraints will project it once it is "
-    "loaded. To leave it free, call keep_constraints and stiefel.unconstrain on the base model first"
+    "loaded. To leave it free, call keep_constraints and stiefel.unconstrain on the base first"
 )
 
 
-def write_adapter(model: nn.Module, adapter: str | None, folder: Path) -> None:
-    """Save the constraints of one adapter, and those of the weights that belong to none."""
-    spec = _adapter_spec(model, adapter)
-    (folder / FILE).write_text(json.dumps(spec, indent=1) + "\n", encoding="utf-8")
+def write_adapter(model: nn.Module, adapter: str | None, folder: Path, in_config: bool) -> None:
+    """Save the constraints of one adapter, and those of the weights that belong to none.
 
-
-@contextmanager
-def in_adapter_configs(model: nn.Module) -> Iterator[None]:
-    """Have each adapter's config save the constraints. PEFT may overwrite the dict until then."""
-    configs = getattr(model, "peft_config", {})
-    for adapter, config in configs.items():
-        config.save_pretrained = partial(_save_config, config, _adapter_spec(model, adapter))
-    try:
-        yield
-    finally:
-        for config in configs.values():
-            vars(config).pop("save_pretrained", None)
-
-
-def _save_config(config: Any, spec: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-    known = kwargs.get("auto_mapping_dict") or config.auto_mapping or {}
-    kwargs["auto_mapping_dict"] = {**known, KEY: spec}
-    type(config).save_pretrained(config, *args, **kwargs)
-
-
-def _adapter_spec(model: nn.Module, adapter: str | None) -> dict[str, Any]:
+    Args:
+        in_config: whether they are to be restored with no word from the user.
+    """
     entries = entries_of(get_constraints(model))
     own = {name: e for name, e in entries.items() if _renamed(model, name, adapter, adapter)}
-    return {"adapter": adapter, **spec_of(own)}
+    spec = {"adapter": adapter, **spec_of(own)}
+    _write(folder / FILE, spec)
+    if in_config:
+        with suppress(ValueError):  # another rank is writing it, and will then do this itself
+            config = _read(path := folder / "adapter_config.json")
+            mapping = {**(config.get("auto_mapping") or {}), KEY: spec}
+            _write(path, {**config, "auto_mapping": mapping})
 
 
 def restore_adapters(model: nn.Module) -> None:
@@ -244,6 +230,10 @@ def _renamed(model: nn.Module, name: str, old: str | None, new: str | None) -> s
 
 def _adapters(model: nn.Module) -> list[str]:
     return list(getattr(model, "peft_config", ()))
+
+
+def _write(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
 
 
 def _read(path: Path) -> Any:

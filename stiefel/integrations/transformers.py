@@ -23,7 +23,6 @@ from ..optim._handover import resume_fitted
 from ._folders import (
     FILE,
     KEY,
-    in_adapter_configs,
     is_kept,
     restore,
     restore_adapters,
@@ -188,19 +187,20 @@ def _save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_whole(model):
         setattr(model.config, KEY, whole_spec(model))
         return save(model, save_directory, *args, **kwargs)
-    with in_adapter_configs(model):
-        result = save(model, save_directory, *args, **kwargs)
+    result = save(model, save_directory, *args, **kwargs)
     options = inspect.signature(save).bind(model, save_directory, *args, **kwargs).arguments
     if not options.get("is_main_process", True):
         return result
     if isinstance(model, transformers.PreTrainedModel):  # saves only its active adapter
-        write_adapter(model, model.active_adapters()[0], Path(save_directory))
+        write_adapter(model, model.active_adapters()[0], Path(save_directory), in_config=True)
     elif hasattr(model, "peft_config"):
+        # A converted PiSSA or OLoRA adapter has other factors than the ones that were constrained.
+        is_as_trained = not options.get("path_initial_model_for_weight_conversion")
         for adapter in options.get("selected_adapters") or model.peft_config:
             subfolder = "" if adapter == "default" else adapter
-            write_adapter(model, adapter, Path(save_directory, subfolder))
+            write_adapter(model, adapter, Path(save_directory, subfolder), is_as_trained)
     else:
-        write_adapter(model, None, Path(save_directory))
+        write_adapter(model, None, Path(save_directory), in_config=False)
     return result
 
 

@@ -1,5 +1,7 @@
 """The guard, for an optimizer that holds a constrained weight and doesn't keep it."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -86,7 +88,7 @@ def test_a_loop_that_projects_is_left_alone_until_it_stops(name, dtype, lr):
     optimizer = FREE[name](model, lr)
     train(model, optimizer, steps=10, after=lambda: stiefel.project_(model))
     with told(r"^0\.weight is (leaving|not on) Stiefel"):
-        train(model, optimizer)
+        train(model, optimizer, steps=3)  # the first of them is taken on trust
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -141,6 +143,50 @@ def test_one_long_step_of_lbfgs(project):
             model(x)
     assert not nn.modules.module._global_forward_pre_hooks
     model(x)
+
+
+def test_a_retraction_that_has_nothing_to_do_after_a_gradient_of_zero():
+    layer = nn.Linear(2, 2, bias=False)
+    nn.init.eye_(layer.weight)
+    optimizer = torch.optim.SGD(stiefel.constrain(layer).parameters(), 0.1)
+    for scale in (0, 0, 1, 1):
+        optimizer.zero_grad()
+        (scale * layer(torch.randn(2)).sum()).backward()
+        optimizer.step()
+        project_by_hand(layer.weight)
+    assert orthogonality_error(layer.weight) < 1e-6
+
+
+@pytest.mark.parametrize("enforced", [False, True])
+def test_a_wrapper_answers_for_the_optimizer_within_it(enforced):
+    from pytorch_optimizer import Lookahead
+
+    model = network()
+    inner = torch.optim.AdamW(model.parameters(), 5e-3)
+    optimizer = Lookahead(stiefel.enforce(inner, model) if enforced else inner, k=5)
+    train(model, optimizer, steps=5 if enforced else 1)
+    with told(r"^0\.weight is not on Stiefel .*: Lookahead can't keep a constraint"):
+        train(model, optimizer, steps=1)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_wrapper_that_only_passes_the_step_on(make):
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            inner.step()
+
+    model = network(torch.bfloat16)
+    inner = make(model)
+    train(model, Wrapper(model.parameters(), {}), steps=6)
+    assert orthogonality_error(model[0].weight) < 0.016
+
+
+def test_tracing_a_model_straight_after_lbfgs():
+    model, x = network(), torch.randn(8, 4)
+    torch.optim.LBFGS(model.parameters(), 0).step(lambda: model(x).sum())
+    with warnings.catch_warnings(action="ignore"):  # tracing is deprecated
+        traced = torch.jit.trace(model, x)
+    torch.testing.assert_close(traced(x), model(x))
 
 
 def test_a_weight_that_is_frozen_with_its_old_gradient_still_moves():

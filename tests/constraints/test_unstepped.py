@@ -1,6 +1,7 @@
 """The guard, for a constrained weight that no optimizer steps."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -31,12 +32,25 @@ def descend(model, how, steps, after=lambda: None):
         after()
 
 
+def assigned(model):
+    model.load_state_dict(network().state_dict(), assign=True)
+    return model
+
+
+def initialised_anew(model):
+    for param in model.to_empty(device="cpu").parameters():
+        nn.init.normal_(param)
+    return stiefel.project_(model)
+
+
 @pytest.mark.parametrize("how", ["in place", ".data", "autograd.grad"])
 @pytest.mark.parametrize(
     "prepare",
     [
         lambda model: model,
         copy.deepcopy,
+        assigned,
+        initialised_anew,
         lambda model: stiefel.project_(model.double()),
         lambda model: copy.deepcopy(model.requires_grad_(False)).requires_grad_(),
         lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
@@ -109,18 +123,19 @@ def test_a_weight_that_was_missed_is_told_of_again_when_it_trains_free():
 
 
 @pytest.mark.parametrize("make", [*OPTIMIZERS, lambda model: torch.optim.SGD(model.parameters())])
-def test_gradients_that_are_cleared_before_the_step(make):
+@pytest.mark.parametrize("to_none", [True, False])
+def test_gradients_that_are_cleared_before_the_step(make, to_none):
     model = network()
     optimizer = make(model)
     with told(r"^0\.weight is not being trained, since its gradient is gone"):
         for _ in range(2):
             loss_of(model).backward()
-            model[0].zero_grad()
+            model[0].zero_grad(to_none)
             optimizer.step()
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
-@pytest.mark.parametrize(("how", "steps"), [("in place", 3), ("autograd.grad", 3), (".data", 65)])
+@pytest.mark.parametrize(("how", "steps"), [("in place", 3), ("autograd.grad", 3), (".data", 35)])
 def test_updates_by_hand_after_an_optimizer(make, how, steps):
     model = network()
     train(model, optimizer := make(model))
@@ -134,10 +149,75 @@ def test_accumulating_gradients_seldom_reads_the_weight(monkeypatch):
     model, sums, checksum = network(), [], _listener.checksum
     train(model, optimizer := stiefel.StiefelAdamW(model))
     monkeypatch.setattr(_listener, "checksum", lambda w: sums.append(1) or checksum(w))
-    for batches, reads in [(1, 0), (31, 0), (31, 0), (100, 2), (4, 2)]:
+    for batches, reads in [(1, 0), (31, 0), (100, 8), (100, 0), (4, 0), (100, 0)]:
+        sums.clear()
         train(model, steps=batches)
         optimizer.step()
         assert len(sums) == reads
+
+
+def test_a_new_optimizer_of_the_input_in_each_step_reads_no_weight(monkeypatch):
+    model = network()
+    train(model, optimizer := stiefel.StiefelAdamW(model))
+    monkeypatch.setattr(_listener, "checksum", lambda weight: pytest.fail("it was read"))
+    for _ in range(4):
+        attack = torch.optim.Adam([x := torch.randn(8, 4, requires_grad=True)])
+        for _ in range(5):
+            model(x).sum().backward()
+            attack.step()
+        train(model, optimizer, steps=1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_unrelated_optimizer_does_not_take_the_warning_away(order):
+    model, other = network().eval(), torch.zeros(3)
+    other.grad = torch.ones(3)
+    optimizers = [torch.optim.SGD([other]), torch.optim.SGD(model[2].parameters())]
+    with told(r"^0\.weight is not being trained"):
+        train(model, *optimizers[::order])
+
+
+def test_an_average_is_not_blamed_on_the_optimizer_of_a_weight_of_its_shape():
+    model, critic = network(), nn.Linear(4, 6)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    optimizers = stiefel.StiefelAdamW(model, 0.1), torch.optim.Adam(critic.parameters())
+    train(model, *optimizers, steps=6, after=lambda: average.update_parameters(model))
+    assert stiefel.residuals(average)["module.0.weight"] > 1e-3
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_model_in_eight_bits_beside_another_that_trains(frozen):
+    small = network().to(torch.float8_e4m3fn).requires_grad_(not frozen)
+    model = stiefel.unconstrain(network())
+    train(model, torch.optim.SGD(model.parameters()), steps=3)
+    assert small[0].weight.grad is None
+
+
+@pytest.fixture
+def swapping():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.parametrize("then", ["nothing", "step", "unconstrain"])
+def test_a_users_own_hook_runs_after_the_weight_was_swapped(swapping, then):
+    model = network().double()
+    if then == "step":
+        train(stiefel.project_(model), stiefel.StiefelAdamW(model))
+    elif then == "unconstrain":
+        stiefel.unconstrain(model)
+    handle = model[0].weight.register_hook(torch.zeros_like)
+    train(model, steps=1)
+    assert not model[0].weight.grad.any() and model[0].bias.grad.any()
+    assert b"stiefel" not in pickle.dumps(handle)
+
+
+def test_updates_by_hand_after_a_load_that_swaps(swapping):
+    model = network()
+    model.load_state_dict(network().state_dict())
+    with told("by hand"):
+        descend(model, ".data", 3)
 
 
 def test_a_weight_that_a_given_loss_depends_on_and_its_optimizer_lacks():

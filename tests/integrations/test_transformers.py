@@ -280,7 +280,6 @@ def test_an_adapter_needs_no_folder_though_its_base_has_constraints(tmp_path, ta
 
     first = peft.get_peft_model(base(), lora_config(r=4, task_type=task))
     keep_constraints(stiefel.constrain(first, "*.lora_A.*")).save_pretrained(tmp_path / "adapter")
-    assert "save_pretrained" not in vars(first.peft_config["default"])
     trainer(model := load(tmp_path / "adapter"), tmp_path / "run", max_steps=2).train()
     factors = [p for name, p in model.named_parameters() if "lora_A" in name]
     before = [p for name, p in first.named_parameters() if "lora_A" in name]
@@ -323,6 +322,26 @@ def test_a_loaded_backbone_that_is_unfrozen_in_the_middle_of_training(tmp_path):
     backbone.requires_grad_()
     with pytest.warns(UserWarning, match=r"^0\.h\.0\.attn\.c_proj.*saved constrained.*keep_con"):
         step(), step()
+
+
+def test_adapters_that_share_a_config_save_their_own_constraints(tmp_path):
+    model = peft.get_peft_model(gpt(), config := lora_config(r=4))
+    model.add_adapter("b", config)
+    keep_constraints(stiefel.constrain(model, "*.lora_A.b.*")).save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(gpt(), tmp_path)
+    loaded.load_adapter(tmp_path / "b", "b")
+    assert constrained_names(keep_constraints(loaded)) == ["c_attn.lora_A.b.weight"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*(changes the model|PiSSA|found no constraint)")
+def test_a_converted_pissa_adapter_gives_the_model_that_was_saved(tmp_path):
+    model = peft.get_peft_model(gpt(), lora_config(r=4, init_lora_weights="pissa")).eval()
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(start := str(tmp_path / "start"))
+    expected = keep_constraints(stiefel.constrain(model, "*.lora_A.*"))(TOKENS).logits
+    model.save_pretrained(tmp_path / "end", path_initial_model_for_weight_conversion=start)
+    loaded = keep_constraints(peft.PeftModel.from_pretrained(gpt(), tmp_path / "end"))
+    torch.testing.assert_close(loaded(TOKENS).logits, expected)
 
 
 def test_an_adapters_config_that_is_reused_for_other_layers(tmp_path):
