@@ -200,6 +200,11 @@ def is_intercepted() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_autograd_compiled() -> bool:
+    """Whether the backward pass is itself one compiled graph. Ask only while compiling."""
+    return torch._dynamo.compiled_autograd.in_compiled_autograd_region
+
+
 def is_transformed() -> bool:
     """Whether `torch.vmap` or another transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()

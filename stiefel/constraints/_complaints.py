@@ -29,7 +29,7 @@ _MESSAGES = {
     "copied": _FREE + ": give the optimizer the weight itself and not a copy, and {remedy}",
     "orphaned": _FREE + ", which was on a module that has been replaced, as torch.fx and resizing "
     "do: call stiefel.constrain on the new model, and {remedy}. To train it free, call "
-    "stiefel.unconstrain before replacing the module",
+    "stiefel.unconstrain on it",
     "unrestored": _OFF + "{optimizer} trains it free, though it seems to have been saved "
     "constrained: call keep_constraints on the model that you loaded, before wrapping it. For an "
     "older adapter, call keep_constraints(model, folder, adapter_name) with its adapter's folder",
@@ -37,7 +37,7 @@ _MESSAGES = {
     "after each update, or train it with one of stiefel's optimizers",
     "pickled": "{names} is being saved free, since its constraint was on a module that has been "
     "replaced: call stiefel.constrain on the new model. To leave it free, call "
-    "stiefel.unconstrain before replacing the module",
+    "stiefel.unconstrain on it",
     "frozen": "{names} is frozen and not on {manifold} (residual {residual:.1e}), as loading, "
     "initialising or merging an adapter can leave it: call stiefel.project_(model), or "
     "stiefel.unconstrain to leave it free",
@@ -47,6 +47,8 @@ _MESSAGES = {
     "cleared": "{names} is not being trained, since its gradient is gone when this {optimizer} "
     "steps: call zero_grad after the last step that follows backward. If it should not train now, "
     "freeze it with requires_grad_(False)",
+    "early": "{names} is not being trained, since it is frozen before this {optimizer} steps, "
+    "and a constrained step leaves frozen weights alone: call requires_grad_(False) after the step",
     "replaced": "{names} is not being trained, since it was replaced after this {optimizer} was "
     "built, as resizing, assign=True, to_empty and fully_shard do: build the optimizer afterwards",
     "gone": "{names} is constrained and no longer a parameter, so {optimizer} can't train it under "

@@ -14,7 +14,7 @@ from .._base.warn import warn_the_user
 from ..manifolds import Euclidean, Manifold, SparseSupport, Stiefel
 from ..manifolds._orthonormal import OrthonormalGeometry
 from ._layout import Constraint, local, stored_parameters
-from ._marks import note_projected
+from ._marks import mark_of, note_change, note_projected, unmark
 from ._record import constrained, note_fitted, require_module, write_record
 from ._residuals import residual_limit, residual_of
 
@@ -92,12 +92,17 @@ def unconstrain(module: _Module, name: str | Sequence[str] = "*") -> _Module:
         `module` itself.
     """
     require_module(module, "unconstrain")
-    own = {param for _, param, _ in constrained(module)}
-    params = {key: p for key, p in stored_parameters(module).items() if p in own}
+    own, stored = {param for _, param, _ in constrained(module)}, stored_parameters(module)
+    # The guard watches a weight that has replaced a constrained one, until it is freed here.
+    heirs = {p for p in stored.values() if (mark := mark_of(p)) and not mark.holder()}
+    params = {key: p for key, p in stored.items() if p in own or p in heirs}
     if params or name != "*":
         lack = f"{type(module).__name__} has no constrained parameter"
         keys = matching(name, params, lack, module)
         write_record(module, {params[key]: None for key in keys})
+        for param in heirs.intersection(params[key] for key in keys):
+            unmark(param)
+            note_change()
     return module
 
 

@@ -179,7 +179,9 @@ class _Guard:
             param = params[place]
             if mark.listener:
                 grad = own.grads[place] if own else param.grad
-                if has_closure or not (grad is None or mark.listener.has_been_zeroed(grad)):
+                has_gradient = grad is not None and not mark.listener.has_been_zeroed(grad)
+                is_left_out = not param.requires_grad and _keeps(optimizer, own, mark, param)
+                if has_closure or (has_gradient and not is_left_out):
                     mark.listener = None
             if mark.is_lost:
                 continue

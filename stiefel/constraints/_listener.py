@@ -6,12 +6,13 @@ optimizers step a weight it has no `Listener`, and its hook reads nothing from t
 
 from collections import OrderedDict
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
-from .._base.internals import add_lasting_hook, version
+from .._base.internals import add_lasting_hook, is_autograd_compiled, never_compiled, version
 from ..sparse._entries import stored_values
 from ._complaints import tell
 from ._layout import is_sharded, local, stored
@@ -36,7 +37,7 @@ def listen(mark: Mark, is_held: bool = False) -> None:
     if not can_learn or mark_of(weight) is not mark:
         return
     mark.listener = Listener(mark, _LONG_RUN if is_held else 1)
-    mark.listener.gradients += weight.grad is not None
+    mark.listener.gradients += weight.requires_grad and weight.grad is not None
     if mark.hook is None:
         trainable = weight.requires_grad
         weight.requires_grad = True  # a frozen weight refuses a hook, though it keeps one
@@ -61,8 +62,16 @@ class _Hook:
         self.mark, self.steps, self.writes, self.run, self.long_run = mark, -1, 0, 0, _LONG_RUN
 
     def __call__(self, gradient: Tensor) -> None:
-        if torch.compiler.is_compiling():
-            return
+        if not torch.compiler.is_compiling():
+            self._count(gradient)
+        elif not is_autograd_compiled():  # a compiled function has called `backward`
+            self._count_uncompiled(gradient)
+
+    @never_compiled
+    def _count_uncompiled(self, gradient: Tensor) -> None:
+        self._count(gradient)
+
+    def _count(self, gradient: Tensor) -> None:
         mark = self.mark
         if self.steps != (count := steps()):
             self.long_run = max(self.long_run, self.run + 1)
@@ -92,6 +101,7 @@ class Listener:
     Attributes:
         first_look: the gradient at which it first reads the weight, unless that is written to.
         gradients: how many have come.
+        left_off: a weak reference to whoever last began to count steps against it, and that count.
         was_nonzero: whether the latest that it looked at was.
         moves: how often the weight had changed since the look before.
         strays: how many of the latest moves have left it off its manifold.
@@ -101,6 +111,7 @@ class Listener:
         self.mark, self.first_look, self.writes = mark, first_look, _writes(mark)
         self.gradients = self.moves = self.strays = 0
         self.checksum: Tensor | None = None
+        self.left_off: Any = None
         self.was_nonzero: Tensor | None = None
 
     def hear(self, gradient: Tensor, is_written: bool = False) -> None:

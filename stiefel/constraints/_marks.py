@@ -18,13 +18,8 @@ if TYPE_CHECKING:
     from ._unkept import UnkeptStep
 
 _MARK = "_stiefel_mark"
-_NOT_TRAINED = {
-    "missed",
-    "cleared",
-    "replaced",
-    "frozen",
-    "pickled",
-}  # the faults that lose nothing
+# The faults after which a weight may yet be found to train free.
+_NOT_TRAINED = {"missed", "cleared", "early", "replaced", "frozen", "pickled"}
 _changes = _news = _steps = 0
 
 

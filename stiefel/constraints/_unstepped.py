@@ -41,7 +41,14 @@ class Unstepped:
                 listen(mark, is_held=mark.trained and has_had_step(stored(mark.weight())))
             wait = self.waits.get(mark)
             if mark.listener and (wait is None or not wait.is_open):
-                self.waits[mark] = _Wait(mark.listener, is_copied=mark in originals)
+                self.waits[mark] = self._wait(mark.listener, is_copied=mark in originals)
+
+    def _wait(self, listener: Listener, is_copied: bool) -> "_Wait":
+        """A new count, or that of an optimizer that is gone: a loop may build one for each step."""
+        is_left = listener.left_off and listener.left_off[0]() is None
+        wait = listener.left_off[1] if is_left else _Wait(listener, is_copied)
+        listener.left_off = weakref.ref(self), wait
+        return wait
 
     def needed(self, modules: list[nn.Module], loss: Tensor | None) -> set[Mark | None]:
         """The weights that would have had gradients, had the user called `backward`."""
@@ -67,7 +74,7 @@ class Unstepped:
             if fault == "missed" and wait.patience < _TURNS:
                 weight = stored(mark.weight())
                 if id(weight) in ids:
-                    fault = "cleared"
+                    fault = "cleared" if weight.requires_grad else "early"
                 elif has_had_step(weight) or id(weight) in in_optimizers():
                     wait.patience, fault = _TURNS, None
             self.is_waiting |= mark in needed and wait.steps <= wait.patience
@@ -106,7 +113,7 @@ class _Wait:
             if listener.strays:
                 return "copied"
         had_gradient, self.gradients = listener.gradients != self.gradients, listener.gradients
-        if not ((had_gradient or is_needed) and getattr(mark.weight(), "requires_grad", False)):
+        if not (had_gradient or (is_needed and getattr(mark.weight(), "requires_grad", False))):
             return None
         self.steps += 1
         if self.steps == 1:

@@ -30,7 +30,7 @@ FILE = "stiefel_constraints.json"
 _PEFT_PREFIX = "base_model.model."  # which `PeftModel` adds to names, and `add_adapter` doesn't
 _NEVER_RESTORED = (
     "its config says that it is constrained, so keep_constraints will project it once it is "
-    "loaded. To leave it free, call keep_constraints and stiefel.unconstrain on the base first"
+    "loaded. To leave it free, call stiefel.unconstrain on it before saving"
 )
 
 

@@ -141,6 +141,8 @@ def test_a_constrained_layer_that_is_replaced_by_a_plain_one(make):
     model = stiefel.constrain(network(), "2.weight")
     stiefel.unconstrain(model, "2.weight")[2] = nn.Linear(6, 5)
     train(model, make(model), steps=4)
+    stiefel.constrain(model, "2.weight")[2] = nn.Linear(6, 5)
+    train(model, make(stiefel.unconstrain(model, "2.weight")), steps=4)
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)

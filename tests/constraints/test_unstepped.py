@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from stiefel.constraints._marks import mark_of
 from tests.constraints.guarded import OPTIMIZERS, loss_of, network, told, train
 from tests.helpers import orthogonality_error
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Loading the compiler, in whichever test comes first, warns of torch's own use of scripting.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*torch.jit.script:DeprecationWarning")
 
 
 def descend(model, how, steps, after=lambda: None):
@@ -218,6 +220,42 @@ def test_updates_by_hand_after_a_load_that_swaps(swapping):
     model.load_state_dict(network().state_dict())
     with told("by hand"):
         descend(model, ".data", 3)
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+@pytest.mark.parametrize("early", [False, True])
+def test_freezing_a_model_between_its_phases_as_stylegan_does(make, early):
+    model = network()
+    optimizer, start = make(model), model[0].weight.detach().clone()
+    model.requires_grad_(False)
+    with told(r"^0\.weight is not being trained.* after the step") if early else nullcontext():
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss_of(model.requires_grad_(True)).backward()
+            model.requires_grad_(not early)
+            optimizer.step()
+            model.requires_grad_(False)
+    assert torch.equal(model[0].weight, start) == early
+
+
+def test_a_weight_that_is_left_out_of_a_training_step_that_is_compiled_whole():
+    model = network()
+    optimizer = torch.optim.SGD(model[2].parameters())
+
+    @torch.compile(backend="eager")
+    def step():
+        loss_of(model).backward()
+        optimizer.step()
+
+    with told(r"^0\.weight is not being trained"):
+        step(), step()
+
+
+def test_a_weight_that_is_left_out_of_a_new_optimizer_in_each_step():
+    model = network()
+    with told(r"^0\.weight is not being trained"):
+        for _ in range(2):
+            train(model, torch.optim.SGD(model[2].parameters()), steps=1)
 
 
 def test_a_weight_that_a_given_loss_depends_on_and_its_optimizer_lacks():
