@@ -33,6 +33,8 @@ _MESSAGES = {
     "unrestored": _OFF + "{optimizer} trains it free, though it seems to have been saved "
     "constrained: call keep_constraints on the model that you loaded, before wrapping it. For an "
     "older adapter, call keep_constraints(model, folder, adapter_name) with its adapter's folder",
+    "late": "{names} is off {manifold} in each forward pass, since project_ comes between that and "
+    "the step of this {optimizer}: call stiefel.project_(model) straight after the step",
     "updated": _OFF + "it is updated by hand, without its constraint: call stiefel.project_(model) "
     "after each update, or train it with one of stiefel's optimizers",
     "pickled": "{names} is being saved free, since its constraint was on a module that has been "

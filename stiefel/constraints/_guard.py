@@ -87,8 +87,7 @@ def before_step(
         guard.has_end_hook = True
         watch_end_of_step(optimizer, after_step)
     if faults:
-        is_idle = all(g is None for g in (own.grads if own else (p.grad for p in params)))
-        guard.tell(faults, Culprit.of(optimizer), is_idle and not has_closure)
+        guard.tell(faults, Culprit.of(optimizer))
     return guard.is_waiting or bool(guard.unkept)
 
 
@@ -217,26 +216,26 @@ class _Guard:
                 yield fault, mark
         self.is_waiting |= self.unstepped.is_waiting
 
-    def tell(self, faults: list[_Fault], culprit: Culprit, is_idle: bool) -> None:
+    def tell(self, faults: list[_Fault], culprit: Culprit) -> None:
         """Warn of each fault, except for weights that plainly belong to something else."""
         places = Places()
         alike: dict[tuple[str, Culprit], list[Mark]] = {}
         for fault, mark in faults:
-            if mark in self.marks or self._concerns(fault, places.model(mark), is_idle):
+            if mark in self.marks or self._concerns(fault, mark, places.model(mark)):
                 alike.setdefault((fault, mark.unkept.by if mark.unkept else culprit), []).append(
                     mark
                 )
         for (fault, by), marks in alike.items():
             tell(fault, marks, by, places)
 
-    def _concerns(self, fault: str, model: nn.Module | None, is_idle: bool) -> bool:
+    def _concerns(self, fault: str, mark: Mark, model: nn.Module | None) -> bool:
         """Whether to warn of a weight in `model` that the optimizer doesn't hold."""
         if model is None:
             return False
         if fault == "copied" or not self.ids.isdisjoint(map(id, model.parameters())):
             return True
-        # A teacher is in eval mode. So may a reloaded model be, but its optimizer has no gradients.
-        return fault == "missed" and (model.training or is_idle)
+        has_finished = mark.trained and not model.training  # and now serves as a teacher
+        return fault == "missed" and not has_finished
 
 
 def _all_marks() -> list[Mark]:

@@ -77,10 +77,11 @@ class _Hook:
             self.long_run = max(self.long_run, self.run + 1)
             self.steps, self.writes, self.run = count, _writes(mark), 0
         self.run += 1
+        mark.was_used_off = mark.unkept is not None and mark.unkept.is_over
         if mark.listener:
             self.run = 1 if mark.listener.moves else self.run  # which is then no accumulation
             mark.listener.hear(gradient)
-        elif self.run > 1 and not mark.is_lost and (not mark.unkept or mark.unkept.is_over):
+        elif self.run > 1 and not mark.is_lost and (not mark.unkept or mark.was_used_off):
             is_written = self.writes != _writes(mark)  # by other than LBFGS, within its step
             if is_written or self.run >= self.long_run:
                 mark.listener = Listener(mark)

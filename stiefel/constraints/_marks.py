@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _MARK = "_stiefel_mark"
 # The faults after which a weight may yet be found to train free.
-_NOT_TRAINED = {"missed", "cleared", "early", "replaced", "frozen", "pickled"}
+_LESSER = {"missed", "cleared", "early", "late", "replaced", "frozen", "pickled"}
 _changes = _news = _steps = 0
 
 
@@ -65,6 +65,7 @@ class Mark:
         told: the faults that the guard has warned of.
         trained: whether any optimizer has taken a step with the weight that is in its place.
         is_projected: whether `project_` has followed its latest unkept step.
+        was_used_off: whether its latest gradient came between such a step and any `project_`.
         replayed: whether its steps may be in a graph, where the guard doesn't see them.
         residual, is_off: at the guard's last look.
         hook: on its gradient.
@@ -81,7 +82,7 @@ class Mark:
         self.key, self.constraint, self.label = key, constraint, label
         self.orphaned = "orphaned"
         self.told: set[str] = set()
-        self.trained = self.is_projected = self.replayed = False
+        self.trained = self.is_projected = self.was_used_off = self.replayed = False
         self.residual, self.is_off = 0.0, False
         self.hook: RemovableHandle | None = None
         self.listener: Listener | None = None
@@ -92,7 +93,7 @@ class Mark:
     @property
     def is_lost(self) -> bool:
         """Whether the user knows that the weight trains free, so that no more need be said."""
-        return not self.told <= _NOT_TRAINED
+        return not self.told <= _LESSER
 
     def put_on(self, weight: Tensor) -> None:
         self.unhook()

@@ -68,8 +68,10 @@ def judge_step(mark: Mark, param: Tensor) -> str | None:
     A free step that nothing has followed is a fault before the residual shows it, which at a small
     rate or in half precision takes many steps.
     """
-    step = mark.unkept
-    if step is None or not step.is_over or not can_read(param):
+    step, was_used_off, mark.was_used_off = mark.unkept, mark.was_used_off, False
+    if step is None:
+        return "late" if was_used_off and mark.is_projected else None
+    if not step.is_over or not can_read(param):
         return None
     mark.is_projected = False
     try:

@@ -223,9 +223,11 @@ def test_a_weight_that_was_left_out_while_it_was_frozen(ours):
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
-def test_a_teacher_that_gets_gradients_and_a_round_trip_in_half_precision_are_no_faults(make):
+def test_a_trained_teacher_and_a_round_trip_in_half_precision_are_no_faults(make):
     model = network()
-    optimizer, teacher = make(model), copy.deepcopy(model).eval()
+    optimizer, teacher = make(model), copy.deepcopy(model)
+    train(teacher, make(teacher))
+    teacher.eval()
     with warnings.catch_warnings(action="error"):
         for _ in range(10):
             teacher(torch.ones(4)).sum().backward()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import stiefel
-from tests.constraints.guarded import OPTIMIZERS, network, told, train
+from tests.constraints.guarded import OPTIMIZERS, loss_of, network, told, train
 from tests.helpers import orthogonality_error
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -101,6 +101,27 @@ def test_projecting_in_a_step_hook(dtype, by_hand):
     )
     train(model, optimizer, steps=10)
     assert orthogonality_error(model[0].weight) < 0.016
+
+
+@pytest.mark.parametrize("name", FREE)
+def test_projecting_between_the_backward_pass_and_the_step(name):
+    model = network()
+    optimizer = FREE[name](model, 0.05)
+    with told(r"^0\.weight is off Stiefel in each forward pass.* straight after the step"):
+        for _ in range(2):
+            loss_of(model).backward()
+            stiefel.project_(model)
+            optimizer.step()
+
+
+def test_projecting_once_after_the_steps_of_a_generator_and_its_critic():
+    model = network()
+    optimizers = [torch.optim.Adam(model[i].parameters(), 0.05) for i in (0, 2)]
+    for _ in range(4):
+        for optimizer in optimizers:
+            train(model, optimizer, steps=1)
+        stiefel.project_(model)
+    assert orthogonality_error(model[0].weight) < 1e-5
 
 
 def test_a_subclass_that_projects_a_weight_which_began_off_its_manifold():

@@ -172,7 +172,8 @@ def test_a_new_optimizer_of_the_input_in_each_step_reads_no_weight(monkeypatch):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_unrelated_optimizer_does_not_take_the_warning_away(order):
-    model, other = network().eval(), torch.zeros(3)
+    model, other = network(), torch.zeros(3)
+    train(model.eval(), stiefel.StiefelAdamW(model))
     other.grad = torch.ones(3)
     optimizers = [torch.optim.SGD([other]), torch.optim.SGD(model[2].parameters())]
     with told(r"^0\.weight is not being trained"):
@@ -290,6 +291,15 @@ def test_a_head_in_a_module_of_its_own_that_was_forgotten(make):
             optimizer.step()
 
 
+def test_a_backbone_that_was_loaded_in_eval_mode_under_a_head_of_its_own():
+    backbone, head = network().eval(), nn.Linear(3, 1)
+    optimizer = torch.optim.Adam(head.parameters())
+    with told(r"^0\.weight is not being trained"):
+        for _ in range(2):
+            head(backbone(torch.randn(8, 4))).sum().backward()
+            optimizer.step()
+
+
 def test_a_reloaded_model_that_is_in_eval_mode():
     model = network()
     train(model, optimizer := stiefel.StiefelAdamW(model))
@@ -298,8 +308,9 @@ def test_a_reloaded_model_that_is_in_eval_mode():
         train(copy.deepcopy(model).eval(), optimizer)
 
 
-def test_an_input_that_is_optimized_for_a_model_in_eval_mode():
-    model, x = network().eval(), torch.randn(8, 4, requires_grad=True)
+def test_an_input_that_is_optimized_for_a_trained_model_in_eval_mode():
+    model, x = network(), torch.randn(8, 4, requires_grad=True)
+    train(model.eval(), stiefel.StiefelAdamW(model))
     optimizer = torch.optim.Adam([x])
     for _ in range(5):
         model(x).sum().backward()
