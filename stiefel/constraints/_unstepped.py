@@ -14,7 +14,8 @@ from ._marks import Mark, mark_of
 from ._places import all_optimizers
 
 # The steps for which a weight may wait on an optimizer that has it, as a GAN's generator does.
-_TURNS = 100
+# WGAN's critic begins with 100.
+_TURNS = 128
 
 
 class Unstepped:

@@ -98,7 +98,7 @@ def test_an_optimizer_that_is_left_out_of_the_loop(has_stepped, capturable):
     forgotten = stiefel.StiefelSGD([model[0].weight], 0.1, capturable=capturable)
     train(model, forgotten, steps=3 * has_stepped)
     optimizer = torch.optim.Adam(model[2].parameters())
-    train(model, optimizer, steps=99)  # it may only be waiting for its turn
+    train(model, optimizer, steps=127)  # it may only be waiting for its turn
     with told(r"^0\.weight is not being trained.* step the optimizer that has it"):
         train(model, optimizer, steps=1)
 

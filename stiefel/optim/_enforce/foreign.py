@@ -108,8 +108,10 @@ def widened_state(state: dict[str, Any], param: Tensor) -> Tensor | None:
         )
     for key, shielded in state.pop(_EXACT, {}).items():
         state[key] = shielded["step"].to(param.device, copy=True)
+    # What is in half precision beside a wide master is so by the optimizer's own choice.
+    is_rounded = state.get(MASTER, param).dtype == param.dtype
     for key, value in state.items():
-        if isinstance(value, Tensor) and value.dtype == param.dtype:
+        if is_rounded and isinstance(value, Tensor) and value.dtype == param.dtype:
             state[key] = value.to(working(param.dtype))
     master = state.get(MASTER)
     return master if master is not None and master.shape == param.shape else None

@@ -489,6 +489,17 @@ def test_an_optimizer_that_relies_on_its_groups_trains(name):
     assert stiefel.residuals(model)["0.weight"] <= 1e-5
 
 
+def test_an_optimizer_that_chooses_half_precision_for_its_momentum():
+    model = stiefel.constrain(nn.Linear(4, 6).bfloat16())
+    start = model.weight.detach().clone()
+    optimizer = enforce(pytorch_optimizer.AdaFactor(model.parameters(), lr=0.1), model)
+    for _ in range(20):
+        model(torch.randn(8, 4).bfloat16()).sin().sum().backward()
+        optimizer.step()
+    assert orthogonality_error(optimizer.state[model.weight]["stiefel_master"]) <= 1e-5
+    assert not torch.equal(model.weight, start)
+
+
 def test_a_wrapper_without_torchs_hooks_is_refused():
     model = network()
     wrapper = pytest.importorskip("pytorch_optimizer").OrthoGrad(
