@@ -144,6 +144,11 @@ def rebind_hooks(t: Tensor) -> None:
         t._backward_hooks = hooks or None
 
 
+def state_metadata(state: Any) -> dict[str, dict[str, Any]] | None:
+    """What torch saves beside a `state_dict` for each module, the outermost first."""
+    return getattr(state, "_metadata", None)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether any hook of the module's own runs when it is called, or in that call's backward."""
     forward = module._forward_pre_hooks or module._forward_hooks

@@ -24,6 +24,7 @@ from ._layout import Constraint, is_sharded, stored
 from ._looks import can_read, is_far
 from ._marks import Mark, changes, count_step, mark_of, note_change, note_replayed
 from ._places import Places
+from ._reloads import warn_of_lost
 from ._unkept import UnkeptStep, end_step, judge_at_next_call, judge_step
 from ._unstepped import Unstepped, copied_by
 
@@ -76,6 +77,7 @@ def before_step(
     faults: list[_Fault] = []
     if own is None:
         count_step()
+    warn_of_lost()
     if (seen := [changes(), *map(id, params)]) != guard.seen:
         is_first, guard.seen = not guard.seen, seen
         guard.search(optimizer, params, may_have_copies=is_first and own is None)

@@ -12,6 +12,8 @@ from ._listener import listen
 from ._marks import Mark, changes, mark_of, note_change, unmark
 from ._residuals import warn_if_saved_off
 
+HOLDER = "_stiefel_alarm"  # the attribute of a module that has its `Holder`
+
 _alive: weakref.WeakValueDictionary[int, "Holder"] = weakref.WeakValueDictionary()
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _MARK = "_stiefel_mark"
 # The faults after which a weight may yet be found to train free.
-_LESSER = {"missed", "cleared", "early", "late", "replaced", "frozen", "pickled"}
+_LESSER = {"missed", "cleared", "early", "late", "replaced", "frozen", "pickled", "reloaded"}
 _changes = _news = _steps = 0
 
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from .._base.internals import own_parameters
 from ..manifolds import Euclidean, SparseSupport
-from ._holders import Holder
+from ._holders import HOLDER, Holder
 from ._layout import Constraint, refuse_flattened, reshard, shards_by_copy
+from ._reloads import note_loaded, note_saved
 from ._residuals import warn_if_saved_off
 
 _RECORD = "_stiefel_constraints_v1"  # the attribute that holds {parameter name: Constraint}
 _FITTED = "_stiefel_fitted"  # and those of them that `note_fitted` was told of
-_HOLDER = "_stiefel_alarm"
 FREE = Constraint(Euclidean())
 _SPARSE = Constraint(SparseSupport())
 
@@ -48,11 +48,13 @@ def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) ->
             continue
         if _RECORD not in vars(holder):
             holder.register_state_dict_pre_hook(_warn_if_off)
+            holder.register_state_dict_post_hook(note_saved)
+            holder.register_load_state_dict_pre_hook(note_loaded)
             holder.register_load_state_dict_post_hook(_mark_weights)
-        if earlier := vars(holder).get(_HOLDER):
+        if earlier := vars(holder).get(HOLDER):
             earlier.unhook()
         weights = Holder(own_parameters(holder), record, f"the {type(holder).__name__}'s ")
-        vars(holder).update({_RECORD: record, _HOLDER: weights})
+        vars(holder).update({_RECORD: record, HOLDER: weights})
         _edits += 1
 
 
@@ -120,7 +122,7 @@ def parameters_of(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]
 
 def _mark_weights(module: nn.Module, *_: Any) -> None:
     """Have the guard watch weights that a load has replaced or swapped. Pickles name this."""
-    if holder := vars(module).get(_HOLDER):
+    if holder := vars(module).get(HOLDER):
         holder.mark_weights()
 
 

@@ -344,6 +344,16 @@ def test_a_converted_pissa_adapter_gives_the_model_that_was_saved(tmp_path):
     torch.testing.assert_close(loaded(TOKENS).logits, expected)
 
 
+@pytest.mark.parametrize("setup", ["whole", "lora"])
+def test_saving_says_if_it_drops_the_constraints(tmp_path, setup):
+    model = SETUPS[setup]()
+    with pytest.warns(UserWarning, match="dropping this model's constraints.*keep_constraints"):
+        model.save_pretrained(tmp_path / "without")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        keep_constraints(model).save_pretrained(tmp_path / "with")
+    assert not any("dropping" in str(w.message) for w in caught)
+
+
 def test_an_adapters_config_that_is_reused_for_other_layers(tmp_path):
     keep_constraints(SETUPS["lora"]()).save_pretrained(tmp_path)
     config = peft.LoraConfig.from_pretrained(tmp_path)
