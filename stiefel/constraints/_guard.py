@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from .._base.internals import never_compiled, watch_all_optimizers, watch_end_of_step
 from . import _heirs, _holders
 from ._complaints import Culprit, tell
-from ._layout import Constraint, is_sharded, stored
+from ._layout import Constraint, is_sharded, shards_by_copy, stored
 from ._looks import can_read, is_far
 from ._marks import Mark, changes, count_step, mark_of, note_change, note_replayed
 from ._places import Places
@@ -106,9 +106,11 @@ def after_step(optimizer: Optimizer, *_: Any) -> None:
         if param is None or mark_of(param) is not mark:  # the step has changed its groups
             continue
         has_stepped = param.requires_grad if is_ours else param.grad is not None
-        if _keeps(optimizer, None, mark, param) or not (has_stepped or param.requires_grad):
-            mark.forget_step()  # an enforcer finds a new weight during the step
-        end_step(mark, param, rate if has_stepped else 0, is_blind)
+        is_kept = _keeps(optimizer, None, mark, param)  # an enforcer may have found it just now
+        if is_kept or not (has_stepped or param.requires_grad):
+            mark.forget_step()
+        else:
+            end_step(mark, param, rate if has_stepped else 0, is_blind)
     if isinstance(optimizer, torch.optim.LBFGS):  # whose one step may be the whole of training
         judge_at_next_call([mark for mark, _, _ in guard.unkept], Culprit.of(optimizer))
 
@@ -150,9 +152,10 @@ class _Guard:
         ids = set(map(id, params))
         if ids != self.ids:  # it may have let go of a weight
             self.ids, self.unstepped = ids, Unstepped()
-        self.marks, marks = {mark for mark, _ in self.held}, _all_marks()
-        originals = copied_by(params, marks) if may_have_copies and not self.held else set()
-        self.unstepped.follow(marks, originals, _has_had_step)
+        self.marks = {mark for mark, _ in self.held}
+        everywhere = _all_marks()
+        originals = copied_by(params, everywhere) if may_have_copies and not self.held else set()
+        self.unstepped.follow(everywhere, originals, _has_had_step)
 
     def survey(self, sharded: list[Mark]) -> Iterator[_Fault]:
         """The faults of weights that no step will show: frozen ones, and those that are gone.
@@ -224,9 +227,8 @@ class _Guard:
         alike: dict[tuple[str, Culprit], list[Mark]] = {}
         for fault, mark in faults:
             if mark in self.marks or self._concerns(fault, mark, places.model(mark)):
-                alike.setdefault((fault, mark.unkept.by if mark.unkept else culprit), []).append(
-                    mark
-                )
+                by = mark.unkept.by if mark.unkept else culprit
+                alike.setdefault((fault, by), []).append(mark)
         for (fault, by), marks in alike.items():
             tell(fault, marks, by, places)
 
@@ -253,12 +255,10 @@ def _sharded_marks(optimizer: Optimizer, params: list[Tensor], own: OwnStep | No
     """Those of the optimizer and of its models, which every rank has, and in the same order."""
     enforcer = getattr(optimizer, "_stiefel_enforcer", None)
     modules = own.modules if own else enforcer.follower.modules if enforcer else []
-    weights = (*params, *(stored(p) for module in modules for p in module.parameters()))
-    return [
-        mark
-        for p in weights
-        if is_sharded(p) and (mark := mark_of(p)) and mark.weight() is not None
-    ]
+    shards = shards_by_copy()
+    weights = (*params, *(shards.get(id(p), p) for m in modules for p in m.parameters()))
+    marks = (mark_of(p) for p in weights if is_sharded(p))
+    return [mark for mark in marks if mark and mark.weight() is not None]
 
 
 def _keeps(optimizer: Optimizer, own: OwnStep | None, mark: Mark, param: Tensor) -> bool:

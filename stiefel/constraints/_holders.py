@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from .._base.internals import has_values
 from ._layout import Constraint, stored
@@ -19,6 +20,10 @@ _alive: weakref.WeakValueDictionary[int, "Holder"] = weakref.WeakValueDictionary
 
 def alive() -> list["Holder"]:
     return [holder for reference in _alive.valuerefs() if (holder := reference())]
+
+
+def holder_of(module: nn.Module) -> "Holder | None":
+    return vars(module).get(HOLDER)
 
 
 @dataclass(eq=False)

@@ -78,11 +78,12 @@ class _Hook:
             self.steps, self.writes, self.run = count, _writes(mark), 0
         self.run += 1
         mark.was_used_off = mark.unkept is not None and mark.unkept.is_over
+        is_within_step = mark.unkept is not None and not mark.unkept.is_over  # of LBFGS
         if mark.listener:
             self.run = 1 if mark.listener.moves else self.run  # which is then no accumulation
             mark.listener.hear(gradient)
-        elif self.run > 1 and not mark.is_lost and (not mark.unkept or mark.was_used_off):
-            is_written = self.writes != _writes(mark)  # by other than LBFGS, within its step
+        elif self.run > 1 and not mark.is_lost and not is_within_step:
+            is_written = self.writes != _writes(mark)
             if is_written or self.run >= self.long_run:
                 mark.listener = Listener(mark)
                 mark.listener.hear(gradient, is_written)

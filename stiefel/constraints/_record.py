@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._base.internals import own_parameters
 from ..manifolds import Euclidean, SparseSupport
-from ._holders import HOLDER, Holder
+from ._holders import HOLDER, Holder, holder_of
 from ._layout import Constraint, refuse_flattened, reshard, shards_by_copy
 from ._reloads import note_loaded, note_saved
 from ._residuals import warn_if_saved_off
@@ -51,7 +51,7 @@ def write_record(module: nn.Module, changes: Mapping[Any, Constraint | None]) ->
             holder.register_state_dict_post_hook(note_saved)
             holder.register_load_state_dict_pre_hook(note_loaded)
             holder.register_load_state_dict_post_hook(_mark_weights)
-        if earlier := vars(holder).get(HOLDER):
+        if earlier := holder_of(holder):
             earlier.unhook()
         weights = Holder(own_parameters(holder), record, f"the {type(holder).__name__}'s ")
         vars(holder).update({_RECORD: record, HOLDER: weights})
@@ -122,7 +122,7 @@ def parameters_of(module: nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]
 
 def _mark_weights(module: nn.Module, *_: Any) -> None:
     """Have the guard watch weights that a load has replaced or swapped. Pickles name this."""
-    if holder := vars(module).get(HOLDER):
+    if holder := holder_of(module):
         holder.mark_weights()
 
 

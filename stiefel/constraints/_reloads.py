@@ -14,7 +14,7 @@ from torch import nn
 from .._base.internals import state_metadata
 from .._base.names import plain_name
 from .._base.warn import warn_the_user
-from ._holders import HOLDER
+from ._holders import holder_of
 from ._layout import stored
 from ._marks import Mark, mark_of, note_news
 from ._places import Places
@@ -30,10 +30,12 @@ def note_saved(module: nn.Module, state: Any, prefix: str, metadata: dict[str, A
     names = [prefix + key for key in _marks_of(module)]
     if not names or torch.compiler.is_compiling():
         return
-    if entries := state_metadata(state):
-        metadata[_NAMES] = next(iter(entries.values())).setdefault(_NAMES, [])
-        metadata[_NAMES] += names
-    if _is_saved_without_constraints():
+    entries = state_metadata(state)
+    outermost = next(iter(entries.values())) if entries else {}
+    is_first = _NAMES not in outermost  # and so the stack is walked once for a state
+    metadata[_NAMES] = outermost.setdefault(_NAMES, [])
+    metadata[_NAMES] += names
+    if is_first and _is_saved_without_constraints():
         warn_the_user(
             "save_pretrained is dropping this model's constraints, so it will train free once it "
             "is loaded: call keep_constraints(model) of stiefel.integrations.transformers first, "
@@ -70,7 +72,7 @@ def warn_of_lost() -> None:
 
 
 def _marks_of(module: nn.Module) -> dict[str, Mark]:
-    holder = vars(module).get(HOLDER)
+    holder = holder_of(module)
     return holder.marks if holder else {}
 
 

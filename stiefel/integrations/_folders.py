@@ -1,9 +1,8 @@
 """Constraints in the folders that Transformers and PEFT save.
 
-A whole model has them in its config. An adapter's config has no room for them, so they are in a
-file beside it: what `get_constraints` gives, less other adapters, with its name as "adapter".
-PEFT doesn't remember an adapter's folder, so the same is also put in the one dict of that config
-which it loads as it is, `auto_mapping`.
+A whole model has them in its config. An adapter has what `get_constraints` gives, less other
+adapters, with its name as "adapter". That is in a file beside its config, and since PEFT doesn't
+remember the folder, also in `auto_mapping`, the one dict of the config that PEFT loads as it is.
 """
 
 import json

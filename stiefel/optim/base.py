@@ -206,10 +206,8 @@ class _ManifoldOptimizer(torch.optim.Optimizer):
         else:
             found = [p.grad for p in params]
         if self._guarded != (news := count_step()):
-            modules, is_given = (
-                [w.module for w in self._watches],
-                loss is not None or grads is not None,
-            )
+            modules = [watch.module for watch in self._watches]
+            is_given = loss is not None or grads is not None
             step = OwnStep(kept_by(self.param_groups), found, modules, is_given, loss)
             self._guarded = None if before_step(self, step) else news
 
