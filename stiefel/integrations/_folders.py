@@ -129,7 +129,7 @@ def watch_unrestored(model: nn.Module) -> list[tuple[str, nn.Module, nn.Paramete
             if "save_pretrained" not in vars(part) and not mark_of(weight):  # it is new to us
                 with suppress(ValueError):  # a manifold's class may not be defined
                     mark_free(model, names[weight], build(name, entry), "unrestored")
-            if _unrestored(weight):
+            if _unrestored(weight) or not is_kept(part):
                 found.append((name, part, weight))
     return found
 

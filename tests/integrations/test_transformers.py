@@ -13,6 +13,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stiefel
+from stiefel.integrations._folders import warn_of_unrestored
 from stiefel.integrations.lightning import StiefelCallback as LightningCallback
 from stiefel.integrations.transformers import StiefelCallback, keep_constraints
 from tests.helpers import orthogonality_error
@@ -305,6 +306,15 @@ def test_merging_an_adapter_keeps_the_constraints_that_its_base_was_saved_with(t
     assert constrained_names(loaded) == constrained_names(stiefel.constrain(gpt(), PATTERN))
     for words in ("will project it once it is loaded", "has been projected"):
         assert any(words in str(w.message) for w in caught) == (target != "c_attn")
+
+
+def test_a_wrapped_backbone_whose_manifold_is_not_defined_is_told_of():
+    backbone, spec = gpt(), stiefel.get_constraints(stiefel.constrain(gpt(), PATTERN))
+    for entry in spec["constraints"].values():
+        entry["manifold"] = "elsewhere.Manifold"
+    backbone.config.stiefel_constraints = spec
+    with pytest.warns(UserWarning, match="c_proj.* was saved constrained, and will train free"):
+        warn_of_unrestored(torch.nn.ModuleList([backbone]))
 
 
 def test_a_loaded_backbone_that_is_unfrozen_in_the_middle_of_training(tmp_path):
